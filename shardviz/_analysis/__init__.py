@@ -1,0 +1,1 @@
+"""Analyses from records to records. No jax, no torch."""

@@ -1,0 +1,55 @@
+"""How many bytes each device holds."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from shardviz._records.placement import Device, DeviceMesh
+from shardviz._records.tensor import TensorLayout
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    devices: dict[Device, int]
+    host: int
+    """Bytes in host memory, pinned or not."""
+    distinct: int
+    """Bytes on devices, counting each tensor once."""
+
+    @property
+    def fullest(self) -> int:
+        return max(self.devices.values(), default=0)
+
+    @property
+    def even_share(self) -> int:
+        """What each device would hold if nothing were copied or uneven."""
+        return -(-self.distinct // max(1, len(self.devices)))
+
+
+def memory_use(tensors: Iterable[TensorLayout]) -> MemoryUse:
+    # Even shards are summed by mesh, so that the cost is tensors + devices, not their product.
+    on_each: Counter[DeviceMesh] = Counter()
+    uneven: Counter[Device] = Counter()
+    host = distinct = 0
+    for tensor in tensors:
+        placement, nbytes = tensor.placement, tensor.nbytes
+        mesh = placement.mesh
+        if mesh is None or placement.memory != "device":
+            host += nbytes * placement.copies
+            if mesh:
+                on_each[mesh] += 0
+            continue
+        distinct += nbytes
+        shard = tensor.shard_nbytes
+        if shard * len(mesh) == nbytes * placement.copies:
+            on_each[mesh] += shard
+            continue
+        for tile in tensor.tiles():
+            held = math.prod(stop - start for start, stop in tile.index) * tensor.itemsize
+            uneven.update({(mesh.platform, number): held for number in tile.devices})
+    devices = dict(uneven)
+    for mesh, nbytes in on_each.items():
+        shared = {device: devices[device] + nbytes for device in devices.keys() & mesh.devices}
+        devices |= dict.fromkeys(mesh.devices, nbytes) | shared
+    return MemoryUse(devices, host, distinct)

@@ -1,0 +1,92 @@
+"""What every result can do: display itself, print, draw and save."""
+
+import os
+import shutil
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shardviz._records.snapshot import Match
+from shardviz._views import html
+from shardviz._views.csv_table import csv_table
+from shardviz._views.page import Page
+from shardviz._views.text import text
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Result(ABC):
+    @abstractmethod
+    def _page(self) -> Page: ...
+
+    @abstractmethod
+    def _matching(self, match: Match) -> "Result":
+        """The same result, for only the names that match."""
+
+    @abstractmethod
+    def records(self) -> list[dict[str, Any]]:
+        """Plain rows, for `pandas.DataFrame` or a CSV file."""
+
+    def to_html(self) -> str:
+        """The view as an HTML fragment that needs nothing else."""
+        return html.fragment(self._page())
+
+    def figure(self) -> "Figure":
+        """The view as a matplotlib figure."""
+        from shardviz._views.figure import figure
+
+        return figure(self._page())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes .html, .png, .svg or .csv, and for a layout .json. A failure changes nothing."""
+        target, formats = Path(path).expanduser(), self._formats()
+        if target.suffix.lower() not in formats:
+            raise ValueError(
+                f"Can't tell the format of {target.name!r}: end it in one of {', '.join(formats)}."
+            )
+        if not target.parent.is_dir():
+            raise FileNotFoundError(f"Can't save {target}: there is no folder {target.parent}.")
+        if target.is_dir():
+            raise IsADirectoryError(f"Can't save {target}: it is a folder.")
+        data = formats[target.suffix.lower()]()
+        encoded = data if isinstance(data, bytes) else data.encode(errors="backslashreplace")
+        _write_atomically(target.resolve(), encoded)
+
+    def _formats(self) -> dict[str, Callable[[], str | bytes]]:
+        return {
+            ".html": lambda: html.document(self._page()),
+            ".png": lambda: self._image("png"),
+            ".svg": lambda: self._image("svg"),
+            ".csv": lambda: csv_table(self.records()),
+        }
+
+    def _image(self, file_format: str) -> bytes:
+        from shardviz._views.figure import image
+
+        return image(self._page(), file_format)
+
+    def __str__(self) -> str:
+        return text(self._page())
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self.to_html()
+
+
+def _write_atomically(target: Path, data: bytes) -> None:
+    scratch = target.with_name(f".shardviz-{uuid.uuid4().hex}")
+    try:
+        with scratch.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, scratch)
+        os.replace(scratch, target)
+    finally:
+        scratch.unlink(missing_ok=True)

@@ -1,0 +1,52 @@
+"""Displays anything, in a notebook or a terminal."""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+from shardviz._api.layout import Layout
+from shardviz._api.result import Result
+from shardviz._records.snapshot import Match
+from shardviz._views import html
+from shardviz._views.page import Page
+from shardviz._views.text import text
+
+
+def show(obj: Any, *, match: Match | None = None, title: str | None = None) -> None:
+    """Draws where every tensor of `obj` lies. Inside `jit`, it draws what the compiler chose.
+
+    Args:
+        obj: A torch or Flax model, an array, any pytree of them, or a result of shardviz.
+        match: Keeps the tensors whose name contains this, or fits it as a glob or compiled regex.
+        title: Replaces the heading.
+    """
+
+    def display_result(result: Result) -> None:
+        page = result._page()
+        display(page if title is None else replace(page, title=str(title)))
+
+    if isinstance(obj, Result):
+        display_result(obj if match is None else obj._matching(match))
+        return
+
+    from shardviz._read.compiled import when_compiled
+    from shardviz._read.objects import find, snapshot_of
+
+    found = find(obj)
+    snapshot = snapshot_of(obj, found)
+    if match is not None:
+        snapshot = snapshot.matching(match)
+        kept = {tensor.name for tensor in snapshot.tensors}
+        found = [tensor for tensor in found if tensor.layout.name in kept]
+    when_compiled(found, lambda tensors: display_result(Layout(replace(snapshot, tensors=tensors))))
+
+
+def display(page: Page) -> None:
+    ipython = sys.modules.get("IPython")
+    if ipython and hasattr(ipython.get_ipython(), "kernel"):
+        from IPython.display import display as publish
+
+        publish({"text/html": html.fragment(page), "text/plain": text(page)}, raw=True)
+    else:
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        print(text(page).encode(encoding, "replace").decode(encoding))

@@ -1,0 +1,59 @@
+"""What JAX offers only privately, or differently from version to version."""
+
+import os
+import re
+from typing import Any
+
+import jax
+from jax._src import xla_bridge
+from jax._src.interpreters import batching
+
+_THREADS_PER_DEVICE = 4
+
+
+def backend_started() -> bool:
+    return xla_bridge.backends_are_initialized()
+
+
+def request_cpu_devices(count: int) -> None:
+    """Asks for at least `count` CPU devices. It must come before the backend starts."""
+    flag = re.search(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    count = max(count, jax.config.values["jax_num_cpu_devices"], int(flag[1]) if flag else 0)
+    jax.config.update("jax_num_cpu_devices", count)
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and "cpu" not in platforms.split(","):
+        jax.config.update("jax_platforms", f"{platforms},cpu")
+    # With too few threads, queued programs take them all and wait forever in a collective.
+    threads = max(32, _THREADS_PER_DEVICE * count, os.cpu_count() or 0)
+    os.environ.setdefault("PJRT_NPROC", str(threads))
+
+
+def unbatched(tracer: Any) -> Any:
+    """The whole batch behind a value under vmap, which is what has a sharding."""
+    inner = tracer
+    while isinstance(inner, jax.core.Tracer):
+        if isinstance(inner, batching.BatchTracer):
+            tracer = inner = inner.val
+        else:
+            inner = getattr(inner, "primal", None)
+    return tracer
+
+
+def is_device_local(tracer: Any) -> bool:
+    """Whether this value is inside shard_map, and so only one device's part."""
+    return bool(jax.typeof(tracer).sharding.mesh.manual_axes)
+
+
+def device_order(sharding: jax.sharding.Sharding) -> tuple[Any, ...]:
+    return tuple(sharding._device_assignment)
+
+
+def tile_grid(sharding: jax.sharding.Sharding, ndim: int) -> tuple[list[int], list[int]]:
+    """The parts of each dimension, and positions in `device_order` by tile and then by copy.
+
+    Unlike `devices_indices_map`, this works for the padded shardings that the compiler chooses.
+    """
+    hlo = sharding._to_xla_hlo_sharding(ndim)
+    if hlo.is_replicated():
+        return [1] * ndim, list(range(sharding.num_devices))
+    return list(hlo.tile_assignment_dimensions()[:ndim]), list(hlo.tile_assignment_devices())

@@ -1,0 +1,43 @@
+"""Moves one array into its shards."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+
+def from_slices(
+    shape: tuple[int, ...], dtype: Any, sharding: Sharding, read: Callable[[Any], Any]
+) -> jax.Array:
+    """An array whose shards go straight from `read(index)` to their devices."""
+    stored = jax.dtypes.canonicalize_dtype(dtype)
+    # Always a copy: a CPU device would otherwise share memory that its owner can still change.
+    return jax.make_array_from_callback(shape, sharding, lambda i: np.array(read(i), stored))
+
+
+def from_host(array: Any, sharding: Sharding) -> jax.Array:
+    return from_slices(array.shape, array.dtype, sharding, np.asarray(array).__getitem__)
+
+
+def move(array: Any, sharding: Sharding) -> Any:
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+    if isinstance(array, jax.Array):
+        return jax.device_put(array, sharding)
+    return from_host(array, sharding)
+
+
+def narrowing_problem(name: str, array: Any) -> str | None:
+    """Why a 64-bit host array can't be stored in 32 bits, as JAX does unless told otherwise."""
+    stored = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
+    if stored == array.dtype or not array.size:
+        return None
+    cure = f"to keep {array.dtype}, first call jax.config.update('jax_enable_x64', True)"
+    if stored.kind not in "iu":
+        warnings.warn(f"{name} is stored as {stored}; {cure}.", stacklevel=5)
+    elif array.min() < np.iinfo(stored).min or array.max() > np.iinfo(stored).max:
+        return f"its values don't fit {stored}; {cure}"
+    return None

@@ -1,0 +1,86 @@
+"""Moves all the tensors of a module or pytree into shards."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from shardviz._place import arrays
+from shardviz._place.specs import Sharder, assign, partition_spec
+from shardviz._read.jax_arrays import read_mesh
+from shardviz._read.leaves import is_module, is_torch
+from shardviz._read.objects import Found, find
+from shardviz._records import words
+from shardviz._records.errors import ShardingError
+from shardviz._records.placement import DELETED, META
+
+
+def shardings_for(
+    model: Any, found: Sequence[Found], mesh: Mesh, sharder: Sharder
+) -> list[NamedSharding]:
+    placed = assign(model, [tensor.layout for tensor in found], read_mesh(mesh), sharder)
+    return [NamedSharding(mesh, partition_spec(tensor.placement.spec)) for tensor in placed]
+
+
+def shard_model(model: Any, mesh: Mesh, sharder: Sharder) -> Any:
+    found = find(model)
+    shardings = shardings_for(model, found, mesh, sharder)
+    sources = _sources(model, found)
+    moved = [arrays.move(*pair) for pair in zip(sources, shardings, strict=True)]
+    return install(model, found, moved)
+
+
+def _sources(model: Any, found: list[Found]) -> list[Any]:
+    """The array behind each tensor, or one error for all that can't be moved."""
+    free = any(leaf.put is None for tensor in found for leaf in tensor.leaves)
+    in_tree = set(map(id, jax.tree.leaves(model, is_module))) if free else set()
+    sources, problems = [], []
+    for tensor in found:
+        source, problem = tensor.value, _obstacle(tensor, in_tree)
+        if not problem and is_torch(source):
+            from shardviz._place.torch_tensors import array_of
+
+            source = array_of(source)
+        if not problem and isinstance(source, np.ndarray | np.generic):
+            problem = arrays.narrowing_problem(tensor.layout.name, source)
+        sources.append(source)
+        problems += [f"{words.printable(tensor.layout.name)}: {problem}"] if problem else []
+    if problems:
+        heading = f"Can't move {words.count(len(problems), 'tensor')}. Nothing was changed."
+        raise ShardingError.listing(heading, problems)
+    return sources
+
+
+def _obstacle(tensor: Found, in_tree: set[int]) -> str | None:
+    value, placement = tensor.value, tensor.layout.placement
+    if placement == DELETED:
+        return "it has been deleted or donated; use what the jitted function returned"
+    if is_torch(value) and placement == META:
+        return "it has no data; make the model with initialize_model_sharded or load_pretrained"
+    if is_torch(value) and str(value.layout) != "torch.strided":
+        return "it is sparse; call .to_dense() on it"
+    if any(leaf.put is None and id(leaf.value) not in in_tree for leaf in tensor.leaves):
+        return "its container is not a pytree; register it with jax.tree_util, or use a dict"
+    return None
+
+
+def install(model: Any, found: Iterable[Found], new_arrays: Iterable[Any]) -> Any:
+    """Puts the arrays in place of the tensors: modules change, and a pytree is built anew."""
+    replacements = {}
+    for tensor, array in zip(found, new_arrays, strict=True):
+        owned = [leaf for leaf in tensor.leaves if leaf.put]
+        new = array
+        if is_torch(tensor.value):
+            from shardviz._place.torch_tensors import replacement
+
+            new = replacement((owned or tensor.leaves)[0].value, array, in_place=bool(owned))
+        for leaf in tensor.leaves:
+            if leaf.put:
+                leaf.put(new)
+            else:
+                replacements[id(leaf.value)] = new
+    if not replacements:
+        return model
+    return jax.tree.map(lambda leaf: replacements.get(id(leaf), leaf), model, is_leaf=is_module)

@@ -1,0 +1,1 @@
+"""Readers that turn objects into records, from metadata alone."""

@@ -1,0 +1,59 @@
+"""Reads the layouts of traced values, which exist only once the compiler has chosen them."""
+
+import contextvars
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+
+from shardviz._compat import jax_internals
+from shardviz._read.jax_arrays import read_mesh, read_sharding, with_axis_names
+from shardviz._read.leaves import is_torch
+from shardviz._read.objects import Found
+from shardviz._records.placement import UNKNOWN
+from shardviz._records.tensor import TensorLayout
+
+
+def when_compiled(found: list[Found], then: Callable[[tuple[TensorLayout, ...]], None]) -> None:
+    """Calls `then` once every layout is known: at once, or under jit during compilation."""
+    layouts = [tensor.layout for tensor in found]
+    traced = {
+        i: tensor.value.jax() if is_torch(tensor.value) else tensor.value
+        for i, tensor in enumerate(found)
+        if tensor.layout.placement == UNKNOWN
+    }
+    traced = {i: value for i, value in traced.items() if isinstance(value, jax.core.Tracer)}
+    if not traced:
+        then(tuple(layouts))
+        return
+    waiting = set(traced)
+    lock = threading.Lock()
+    # The compiler calls back on its own threads, which don't know the notebook's current cell.
+    context = contextvars.copy_context()
+
+    def receive(i: int, abstract_mesh: Any, sharding: jax.sharding.Sharding) -> None:
+        placement = read_sharding(sharding, len(layouts[i].shape))
+        if (
+            placement.mesh
+            and not placement.mesh.named
+            and abstract_mesh.size == len(placement.mesh)
+        ):
+            ids = [device.id for device in jax_internals.device_order(sharding)]
+            mesh = replace(read_mesh(abstract_mesh), ids=ids, platform=placement.mesh.platform)
+            placement = with_axis_names(placement, mesh)
+        with lock:
+            if i in waiting:
+                layouts[i] = replace(layouts[i], placement=placement)
+                waiting.remove(i)
+                if not waiting:
+                    context.run(then, tuple(layouts))
+
+    for i, tracer in traced.items():
+        batch = jax_internals.unbatched(tracer)
+        if batch.shape != tracer.shape:
+            layouts[i] = replace(layouts[i], shape=batch.shape, note="the whole batch under vmap")
+        callback = partial(receive, i, jax.typeof(tracer).sharding.mesh)
+        jax.debug.inspect_array_sharding(tracer, callback=callback)

@@ -1,0 +1,88 @@
+"""Reads the layouts of torch and torchax tensors."""
+
+import bisect
+import itertools
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardviz._compat import torch_internals
+from shardviz._read.jax_arrays import read_array, with_axis_names
+from shardviz._records import words
+from shardviz._records.placement import HOST, META, Placement
+from shardviz._records.tensor import TensorLayout
+
+
+def read_tensor(name: str, tensor: Any, kind: str = "") -> TensorLayout:
+    if torch_internals.is_torchax_tensor(tensor):
+        return read_array(name, tensor.jax(), kind)
+    if torch_internals.is_torchax_view(tensor):
+        # A view's own .jax() would compute a new array, so its source is sliced on paper.
+        source = layout = read_array(name, tensor.source_jax(), kind)
+        for index in torch_internals.view_indexes(tensor):
+            layout = _sliced(layout, index)
+        return replace(layout, note=f"a view of a {words.shape(source.shape)} tensor")
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if torch.nn.parameter.is_lazy(tensor):
+        return TensorLayout(name, (0,), dtype, 0, META, kind=kind, note="lazy, not yet run")
+    placement = {"cpu": HOST, "meta": META}.get(tensor.device.type) or Placement.of_holders(
+        np.full((1,) * (tensor.ndim + 1), tensor.device.index or 0), tensor.device.type
+    )
+    shape = tuple(tensor.shape)
+    return TensorLayout(name, shape, dtype, tensor.dtype.itemsize, placement, kind=kind)
+
+
+def identity(tensor: Any, in_module: bool) -> Hashable:
+    """Equal for two tensors that are tied."""
+    if torch_internals.is_torchax_tensor(tensor):
+        # A state_dict wraps each array anew. In a module, though, two parameters that share an
+        # immutable array part at the first update.
+        return id(tensor if in_module else tensor.jax())
+    if torch_internals.is_torchax_view(tensor) or torch.nn.parameter.is_lazy(tensor):
+        return id(tensor)
+    if tensor.layout != torch.strided or not tensor.numel():
+        return id(tensor)
+    storage = torch_internals.storage_id(tensor)
+    return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _sliced(layout: TensorLayout, index: Any) -> TensorLayout:
+    """The layout of `tensor[index]` where it lies, for ints, slices, None and ellipsis."""
+    entries = list(index) if isinstance(index, tuple) else [index]
+    if Ellipsis not in entries:
+        entries.append(Ellipsis)
+    at = entries.index(Ellipsis)
+    missing = len(layout.shape) - sum(e is not None and e is not Ellipsis for e in entries)
+    entries[at : at + 1] = [slice(None)] * missing
+
+    mesh = layout.placement.mesh
+    holders: Any = layout.placement.holders if mesh else np.zeros((*layout.splits, 1), np.int64)
+    cuts: list[tuple[int, ...]] = []
+    dims = itertools.count()
+    for entry in entries:
+        if entry is None:
+            holders = np.expand_dims(holders, len(cuts))
+            cuts.append((0, 1))
+            continue
+        dim = next(dims)
+        edges = [layout.edge(dim, i) for i in range(layout.splits[dim] + 1)]
+        taken = range(layout.shape[dim])[entry]
+        if isinstance(taken, int):
+            holders = holders.take(bisect.bisect_right(edges, taken) - 1, len(cuts))
+            continue
+        ascending = taken if taken.step > 0 else taken[::-1]
+        counts = np.diff([bisect.bisect_left(ascending, edge) for edge in edges])
+        tiles = np.flatnonzero(counts)[:: 1 if taken.step > 0 else -1].tolist() or [0]
+        holders = holders.take(tiles, len(cuts))
+        cuts.append((0, *itertools.accumulate(counts[tiles].tolist())))
+
+    placement = layout.placement
+    if mesh:
+        unnamed = Placement.of_holders(holders, mesh.platform, placement.memory)
+        placement = with_axis_names(unnamed, mesh)
+    even = all(len(set(np.diff(edges))) == 1 for edges in cuts)
+    shape = tuple(edges[-1] for edges in cuts)
+    return replace(layout, shape=shape, placement=placement, cuts=() if even else tuple(cuts))

@@ -1,0 +1,1 @@
+"""Plain records of where tensors lie. No jax, no torch."""

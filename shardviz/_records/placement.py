@@ -1,0 +1,175 @@
+"""Where a tensor lies: a mesh and a spec, and the arithmetic from tiles to devices."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_DEVICES = 131_072
+
+Device = tuple[str, int]
+"""A platform and an id. CPU 0 and TPU 0 can exist side by side."""
+
+Spec = tuple[tuple[str, ...], ...]
+"""For each dimension, the mesh axes that split it, major first."""
+
+
+def device_name(device: Device) -> str:
+    platform, number = device
+    return f"{platform.upper() or 'device'} {number}"
+
+
+def full_spec(entries: Iterable[Any], ndim: int) -> Spec:
+    """The entries of a PartitionSpec, padded to one tuple of axes for each dimension."""
+    spec = tuple(
+        () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
+        for entry in entries
+    )
+    return spec + ((),) * (ndim - len(spec))
+
+
+def spec_code(spec: Spec) -> str:
+    """The spec as Python source, such as P("data", None)."""
+
+    def entry(axes: tuple[str, ...]) -> str:
+        quoted = ", ".join(json.dumps(str(axis), ensure_ascii=False) for axis in axes)
+        return f"({quoted})" if len(axes) > 1 else quoted or "None"
+
+    return f"P({', '.join(map(entry, spec)) if any(spec) else ''})"
+
+
+@dataclass(frozen=True)
+class DeviceMesh:
+    """Axis sizes and the device ids that fill them, in row-major order."""
+
+    axes: tuple[tuple[str, int], ...]
+    ids: Sequence[int]
+    platform: str = ""
+    named: bool = True
+    """False when the sharding had no axis names, and these stand in for them."""
+
+    def __post_init__(self) -> None:
+        # A range keeps the usual mesh small, whatever its number of devices.
+        if not isinstance(self.ids, range):
+            run = range(self.ids[0], self.ids[0] + len(self.ids))
+            object.__setattr__(self, "ids", run if list(self.ids) == list(run) else tuple(self.ids))
+
+    @classmethod
+    def of_sizes(cls, sizes: Mapping[str, int]) -> DeviceMesh:
+        return cls(tuple(sizes.items()), range(math.prod(sizes.values())))
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.axes, self.ids, self.platform))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __str__(self) -> str:
+        if self.named and self.axes:
+            return " × ".join(f"{name}={size}" for name, size in self.axes)
+        return device_name(self.devices[0]) if len(self) == 1 else f"{len(self)} devices"
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        return dict(self.axes)
+
+    @cached_property
+    def devices(self) -> list[Device]:
+        return [(self.platform, number) for number in self.ids]
+
+    @cached_property
+    def id_array(self) -> NDArray[np.int64]:
+        return np.array(self.ids, dtype=np.int64).reshape(tuple(self.sizes.values()))
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A mesh and a spec, or for a tensor on no device, only what became of it."""
+
+    mesh: DeviceMesh | None = None
+    spec: Spec = ()
+    memory: str = "device"
+    """With a mesh, "device" or a kind of host memory. Without one, a key of OFF_DEVICE."""
+
+    @classmethod
+    def of_holders(
+        cls, holders: NDArray[np.int64], platform: str, memory: str = "device"
+    ) -> Placement:
+        """The placement with these `holders`, for a sharding that names no axes."""
+        *splits, copies = holders.shape
+        spec = tuple((f"dim{dim}",) if parts > 1 else () for dim, parts in enumerate(splits))
+        axes = [(f"dim{dim}", parts) for dim, parts in enumerate(splits) if parts > 1]
+        axes += [("copy", copies)] if copies > 1 else []
+        mesh = DeviceMesh(tuple(axes), holders.ravel().tolist(), platform, named=False)
+        return cls(mesh, spec, memory)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.mesh, self.spec, self.memory))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @property
+    def device_count(self) -> int:
+        return len(self.mesh) if self.mesh else 0
+
+    @cached_property
+    def splits(self) -> tuple[int, ...]:
+        """Into how many parts each dimension is cut."""
+        sizes = self.mesh.sizes if self.mesh else {}
+        return tuple(math.prod(sizes[axis] for axis in axes) for axes in self.spec)
+
+    @cached_property
+    def copies(self) -> int:
+        if self.mesh is None:
+            return int(self.memory == "host")
+        return len(self.mesh) // math.prod(self.splits)
+
+    @cached_property
+    def holders(self) -> NDArray[np.int64]:
+        """Device ids, indexed by a tile's position in each dimension and then by copy."""
+        assert self.mesh is not None
+        used = [axis for axes in self.spec for axis in axes]
+        names = list(self.mesh.sizes)
+        order = [names.index(axis) for axis in used + [a for a in names if a not in used]]
+        return np.sort(self.mesh.id_array.transpose(order).reshape(*self.splits, self.copies))
+
+    @cached_property
+    def location(self) -> tuple[object, ...]:
+        """Equal for two placements that put the same data on the same devices."""
+        if self.mesh is None:
+            return (self.memory,)
+        return (self.memory, self.mesh.platform, self.splits, self.holders.tobytes())
+
+    def __str__(self) -> str:
+        if self.mesh is None:
+            return OFF_DEVICE[self.memory]
+        if len(self.mesh) == 1:
+            where = device_name(self.mesh.devices[0])
+        elif self.mesh.named:
+            where = f"{spec_code(self.spec)} on {self.mesh}"
+        else:
+            where = f"{' × '.join(map(str, self.splits)) or 1} tiles on {self.mesh}"
+        return where if self.memory == "device" else f"{where}, in {self.memory} memory"
+
+
+OFF_DEVICE = {
+    "host": "on the host",
+    "meta": "a shape with no data",
+    "deleted": "deleted",
+    "unknown": "not known until compiled",
+    "local": "one device's part",
+}
+HOST, META, DELETED, UNKNOWN, LOCAL = (Placement(memory=memory) for memory in OFF_DEVICE)

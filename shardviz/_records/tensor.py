@@ -1,0 +1,91 @@
+"""One tensor's layout."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from shardviz._records import words
+from shardviz._records.placement import Placement
+
+
+class Tile(NamedTuple):
+    """One shard: a (start, stop) for each dimension, and the ids of the devices that hold it."""
+
+    index: tuple[tuple[int, int], ...]  # type: ignore[assignment]
+    devices: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class TensorLayout:
+    """Where one tensor lies. Get one from a Layout: `sv.layout(model)["lm_head.weight"]`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    itemsize: int
+    placement: Placement
+    aliases: tuple[str, ...] = ()
+    """The other names of a tied tensor."""
+    kind: str = ""
+    """"parameter", "buffer" and so on, where the object tells."""
+    note: str = ""
+    abstract: bool = False
+    """True for a shape that says where it would lie, but has no data."""
+    cuts: tuple[tuple[int, ...], ...] = ()
+    """Tile boundaries, for a slice that cuts through tiles. Otherwise they follow from the spec."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
+
+    @property
+    def splits(self) -> tuple[int, ...]:
+        return self.placement.splits or (1,) * len(self.shape)
+
+    @property
+    def shard_shape(self) -> tuple[int, ...]:
+        """The shape of the largest shard."""
+        if self.cuts:
+            return tuple(int(np.diff(edges).max()) for edges in self.cuts)
+        return tuple(-(-size // n) for size, n in zip(self.shape, self.splits, strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        """The size of one whole copy."""
+        return math.prod(self.shape) * self.itemsize
+
+    @property
+    def shard_nbytes(self) -> int:
+        return math.prod(self.shard_shape) * self.itemsize
+
+    @property
+    def copies(self) -> int:
+        """How many times each element is stored: 0 for a meta or deleted tensor."""
+        return self.placement.copies
+
+    def edge(self, dim: int, position: int) -> int:
+        """Where the tile at this position of a dimension starts."""
+        if self.cuts:
+            return self.cuts[dim][position]
+        # The compiler pads a size that doesn't divide, so the last tiles come out short.
+        return min(self.shape[dim], position * -(-self.shape[dim] // self.splits[dim]))
+
+    def tiles(self) -> list[Tile]:
+        """Every distinct shard, in row-major order. A tensor on no device has none."""
+        if self.placement.mesh is None:
+            return []
+        return [
+            Tile(
+                tuple((self.edge(dim, i), self.edge(dim, i + 1)) for dim, i in enumerate(position)),
+                tuple(self.placement.holders[position].tolist()),
+            )
+            for position in np.ndindex(self.splits)
+        ]
+
+    def __repr__(self) -> str:
+        name = words.printable(self.name)
+        return f"<{name}: {words.shape(self.shape)} {self.dtype}, {self.placement}>"

@@ -1,0 +1,60 @@
+"""How sizes, shapes and lists are written, in views and errors alike."""
+
+from collections.abc import Iterable, Sequence
+
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+
+
+def size(nbytes: float) -> str:
+    power = 0
+    while abs(nbytes) >= 1023.95 and power < len(_UNITS) - 1:
+        nbytes, power = nbytes / 1024, power + 1
+    return f"{nbytes:.{1 if power else 0}f} {_UNITS[power]}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def shape(dims: Sequence[int]) -> str:
+    return " × ".join(map(str, dims)) or "scalar"
+
+
+def dtype(name: str) -> str:
+    for long, short in (("bfloat", "bf"), ("float", "f"), ("complex", "c")):
+        if name.startswith(long):
+            return short + name.removeprefix(long)
+    return name
+
+
+def some(items: Sequence[str], most: int = 3) -> str:
+    """The first few items, and how many were left out."""
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
+
+
+def runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    """Sorted numbers as (first, last) runs of consecutive values."""
+    found: list[tuple[int, int]] = []
+    for number in numbers:
+        if found and found[-1][1] + 1 == number:
+            found[-1] = (found[-1][0], number)
+        else:
+            found.append((number, number))
+    return found
+
+
+def ranges(numbers: Iterable[int], digits: int = 1, most: int = 4) -> str:
+    """Sorted numbers as "0–3,5"."""
+    parts = [
+        f"{first:0{digits}}" + (f"–{last:0{digits}}" if last > first else "")
+        for first, last in runs(numbers)
+    ]
+    return ",".join(parts if len(parts) <= most else [*parts[:2], "…", parts[-1]])
+
+
+def printable(text: str) -> str:
+    """Text with control characters spelled out, so that a name can't drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

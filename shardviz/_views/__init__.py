@@ -1,0 +1,1 @@
+"""Records become a page, and a page becomes HTML, text or a figure. No jax, no torch."""

@@ -1,0 +1,24 @@
+"""Writes plain rows as CSV."""
+
+import csv
+import io
+from typing import Any
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def csv_table(records: list[dict[str, Any]]) -> str:
+    buffer = io.StringIO()
+    writer = csv.writer(buffer)
+    writer.writerows([list(record) for record in records[:1]])
+    writer.writerows(map(_field, record.values()) for record in records)
+    return buffer.getvalue()
+
+
+def _field(value: Any) -> Any:
+    if isinstance(value, tuple):
+        value = " ".join(map(str, value))
+    # An apostrophe keeps a spreadsheet from running a name as a formula.
+    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
+        return f"'{value}"
+    return value

@@ -1,0 +1,146 @@
+"""Renders a page as a matplotlib figure."""
+
+import io
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from shardviz._views.drawing import (
+    Box,
+    Font,
+    arrange,
+    below,
+    beside,
+    fill,
+    flow,
+    label,
+    on_top,
+    to_figure,
+)
+from shardviz._views.page import Bar, Beside, Block, Cell, Grid, Line, Page, Span, Stack, Table
+
+_MUTED = Font(8, "#666d78")
+_FONTS = {
+    "": Font(),
+    "strong": Font(bold=True),
+    "muted": _MUTED,
+    "code": Font(8.5, mono=True),
+    "axis": Font(7),
+    "warning": Font(7.5, "#7a4300"),
+    "note": Font(7.5, "#24507f"),
+    "good": Font(7.5, "#1c5e2e"),
+}
+_CHIPS = {"axis": "#e9ebef", "warning": "#fdebc8", "note": "#dfeaf8", "good": "#dcf1e1"}
+_WIDTH = 640
+_SMALL_WIDTH = 84
+_BAR_WIDTH = 44
+
+
+def figure(page: Page) -> Figure:
+    title = label(page.title, Font(12, bold=True))
+    header = below([title, label(" · ".join(page.summary), _MUTED)], 1)
+    return to_figure(below([header, *map(_block, page.blocks)], 9))
+
+
+def image(page: Page, file_format: str) -> bytes:
+    buffer = io.BytesIO()
+    # No date and no random ids, so that the same page gives the same bytes.
+    with matplotlib.rc_context({"svg.hashsalt": "shardviz"}):
+        metadata = {"Date": None} if file_format == "svg" else None
+        figure(page).savefig(buffer, format=file_format, metadata=metadata)
+    return buffer.getvalue()
+
+
+def _block(block: Block) -> Box:
+    match block:
+        case Line():
+            return flow((box for span in block.spans for box in _words(span)), 420, 3, True)
+        case Grid():
+            return _grid(block)
+        case Bar():
+            parts = [fill(max(0.5, share * _BAR_WIDTH), 7, color) for share, color in block.parts]
+            track = arrange([(0, 0, fill(_BAR_WIDTH, 7, "#f1f2f4")), (0, 0, beside(parts))])
+            return beside([track, label(block.text, Font())], 4, centered=True)
+        case Stack():
+            return below(map(_block, block.blocks), 3)
+        case Beside():
+            return flow(map(_block, block.blocks), _WIDTH + 120, 16)
+        case Table():
+            return _table(block)
+
+
+def _words(span: Span) -> list[Box]:
+    """The span, in pieces between which a line may break."""
+    whole = label(span.text, _FONTS[span.style])
+    if span.style in _CHIPS:
+        return [on_top(fill(whole.width + 6, whole.height + 1, _CHIPS[span.style]), whole)]
+    if whole.width < 200:
+        return [whole]
+    return [label(word, _FONTS[span.style]) for word in span.text.split(" ")]
+
+
+def _grid(grid: Grid) -> Box:
+    small = grid.size == "small"
+    panels = []
+    for panel in grid.panels:
+        down, across = len(panel.rows), len(panel.rows[0])
+        font = Font((5.5 if down > 4 else 7) if small else 8, bold=not small)
+        texts = [[_cell_text(cell, font) for cell in row] for row in panel.rows]
+        if small:
+            width = (_SMALL_WIDTH + 2) / min(8, len(grid.panels)) - 2
+            size = (width + 0.7) / across - 0.7, max(1.25 * font.size, 16 / down)
+        elif grid.size == "dots":
+            size = 8, 8
+        else:
+            widest = max(text.width for row in texts for text in row) + 10
+            size = max(widest, (200 / across) * (grid.size == "large") / len(grid.panels)), 29
+        gap = 0.7 if small or grid.size == "dots" else 1.5
+        rows = (
+            beside((_cell(cell, text, *size) for cell, text in zip(*pair, strict=True)), gap)
+            for pair in zip(panel.rows, texts, strict=True)
+        )
+        panels.append(below([label(panel.caption, _MUTED), below(rows, gap)], 1))
+    directions = [f"{name} {way}" for name, way in ((grid.down, "↓"), (grid.across, "→")) if name]
+    body = flow(panels, _SMALL_WIDTH + 1, 2) if small else flow(panels, _WIDTH, 8)
+    footnote = label(grid.footnote, _MUTED._replace(size=7))
+    return below([label(", ".join(directions), _MUTED), body, footnote], 2)
+
+
+def _cell_text(cell: Cell, font: Font) -> Box:
+    return below([label(cell.label, font), label(cell.caption, Font(7))], centered=True)
+
+
+def _cell(cell: Cell, text: Box, width: float, height: float) -> Box:
+    stripes = len(cell.colors) * (1 + int(width) // 24 if len(cell.colors) > 1 else 1)
+    back = beside(
+        fill(width / stripes, height, cell.colors[i % len(cell.colors)]) for i in range(stripes)
+    )
+    if cell.hollow:
+        back = fill(width, height, "white", "#999999")
+    if cell.accent:
+        back = arrange([(0, 0, back), (0, 0, fill(width, 3, cell.accent))])
+    return on_top(back, text)
+
+
+def _table(table: Table) -> Box:
+    # A list of cells is aligned into columns; a box spans them.
+    entries: list[list[Box] | Box] = [[label(column.title, _MUTED) for column in table.columns]]
+    for group in table.groups:
+        entries += [_block(group.heading)] if group.heading else []
+        for row in group.rows:
+            first, *rest = map(_block, row.cells)
+            entries.append([arrange([(10 * bool(group.heading), 0, first)]), *rest])
+            entries += [_block(row.detail)] if row.open and row.detail else []
+    aligned = [entry for entry in entries if isinstance(entry, list)]
+    widths = [max(box.width for box in column) for column in zip(*aligned, strict=True)]
+
+    def line(cells: list[Box]) -> Box:
+        padded = (
+            Box(width, cell.height, arrange([(c.numeric * (width - cell.width), 0, cell)]).marks)
+            for cell, width, c in zip(cells, widths, table.columns, strict=True)
+        )
+        return beside(padded, 12, centered=True)
+
+    lines = [line(entry) if isinstance(entry, list) else entry for entry in entries]
+    rule = fill(max(box.width for box in lines), 0.7, "#dfe2e6")
+    return below((box for each in lines for box in (each, rule)), 3)

@@ -1,0 +1,211 @@
+"""Renders a page as self-contained HTML.
+
+Structure is tables and details, and tile colours are inline, because that is what survives where
+scripts and style sheets are stripped.
+"""
+
+import html
+import json
+import re
+from functools import cache
+from importlib import resources
+
+from shardviz._records.words import printable
+from shardviz._views.legend import INK
+from shardviz._views.page import (
+    Bar,
+    Beside,
+    Block,
+    Cell,
+    Column,
+    Grid,
+    Line,
+    Page,
+    Panel,
+    Row,
+    Span,
+    Stack,
+    Table,
+)
+
+_BAR_PIXELS = 56
+_LONG_NAME = 26
+_TAGS = {"strong": "b", "code": "code", "axis": "small", "warning": "mark"}
+
+
+@cache
+def asset(name: str) -> str:
+    text = (resources.files(__package__) / name).read_text(encoding="utf-8")
+    without_comments = re.sub(r"/\*.*?\*/|^\s*//[^\n]*", "", text, flags=re.DOTALL | re.MULTILINE)
+    return re.sub(r"\n\s+", "\n", without_comments).strip()
+
+
+def script() -> str:
+    return f"<script>{asset('view.js')}</script>"
+
+
+def fragment(page: Page) -> str:
+    summary = " · ".join(f"<span>{_escape(part)}</span>" for part in page.summary)
+    return (
+        # The data attribute keeps JupyterLab's shortcuts away from keys pressed in the view.
+        f'<div class="shardviz" data-lm-suppress-shortcuts="true">'
+        f"<style>{asset('view.css')}</style>"
+        f'<div class="sv-header"><b>{_escape(page.title)}</b> {summary}</div>\n'
+        f"{_blocks(page.blocks)}{script()}</div>"
+    )
+
+
+def document(page: Page) -> str:
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width">'
+        '<meta name="color-scheme" content="light dark"><link rel="icon" href="data:,">'
+        f"<title>{_escape(page.title)}</title></head>\n"
+        f'<body style="margin:20px">{fragment(page)}</body></html>\n'
+    )
+
+
+def _escape(text: str) -> str:
+    escaped = html.escape(printable(text))
+    # JupyterLab typesets what lies between two dollar signs or \( \), unless markup parts them.
+    return re.sub(r"[$\\]", r"<span>\g<0></span>", escaped)
+
+
+def _attribute(name: str, value: str) -> str:
+    return f' {name}="{html.escape(printable(value))}"' if value else ""
+
+
+def _blocks(blocks: tuple[Block, ...]) -> str:
+    return "".join(f"<div>{body}</div>\n" for block in blocks if (body := _block(block)))
+
+
+def _block(block: Block) -> str:
+    match block:
+        case Line():
+            return _line(block)
+        case Grid():
+            return _grid(block)
+        case Bar():
+            return _bar(block)
+        case Stack():
+            return f'<div class="sv-stack">{_blocks(block.blocks)}</div>' if block.blocks else ""
+        case Beside():
+            return f'<div class="sv-beside">{_blocks(block.blocks)}</div>'
+        case Table():
+            return _table(block)
+
+
+def _line(line: Line) -> str:
+    parts: list[str] = []
+    for span in line.spans:
+        if span.style == "axis" and parts:  # an axis stays on the line of its dimension
+            parts[-1] = f'<span class="sv-dim">{parts[-1]} {_span(span)}</span>'
+        else:
+            parts.append(_span(span))
+    return " ".join(parts)
+
+
+def _span(span: Span) -> str:
+    text = _escape(span.text)
+    if not span.style:
+        return f"<span>{text}</span>"
+    if span.style == "code" and len(span.text) > _LONG_NAME:
+        text = text.replace(".", ".<wbr>")
+    tag = _TAGS.get(span.style, "span")
+    return f'<{tag} class="sv-{span.style}">{text}</{tag}>'
+
+
+def _bar(bar: Bar) -> str:
+    parts = "".join(
+        f'<i style="width:{share * _BAR_PIXELS:.1f}px;background-color:{color}"></i>'
+        for share, color in bar.parts
+    )
+    return f'<span class="sv-bar"><span>{parts}</span>{_escape(bar.text)}</span>'
+
+
+def _grid(grid: Grid) -> str:
+    def label(role: str, text: str) -> str:
+        return f'<div class="sv-{role}">{_escape(text)}</div>' if text else ""
+
+    panels = "".join(_panel(panel, grid) for panel in grid.panels)
+    heat = _attribute("style", grid.heat and f"--sv-heat:{grid.heat}")
+    return (
+        f'<div class="sv-grid sv-{grid.size}"{heat}>{label("across", grid.across)}'
+        f'{label("down", grid.down)}<div class="sv-panels">{panels}</div>'
+        f"{label('footnote', grid.footnote)}</div>"
+    )
+
+
+def _panel(panel: Panel, grid: Grid) -> str:
+    caption = f"<caption>{_escape(panel.caption)}</caption>" if panel.caption else ""
+    is_map = grid.size in ("cards", "dots")
+    rows = "".join(
+        "<tr>"
+        # Tab reaches every card, but only the first of many dots; arrow keys reach the rest.
+        + "".join(
+            _cell(cell, is_map and (grid.size == "cards" or i == j == 0))
+            for j, cell in enumerate(row)
+        )
+        + "</tr>"
+        for i, row in enumerate(panel.rows)
+    )
+    return f'<table style="color:{INK}">{caption}{rows}</table>'
+
+
+def _cell(cell: Cell, focusable: bool) -> str:
+    style = f"background-color:{cell.colors[0]}" if cell.colors else "color:#888"
+    if len(cell.colors) > 1:
+        stops = ",".join(f"{color} 0 {7 * i}px" for i, color in enumerate(cell.colors, 1))
+        style += f";background-image:repeating-linear-gradient(135deg,{stops})"
+    if cell.accent:
+        style += f";border-top:5px solid {cell.accent}"
+    body = _escape(cell.label)
+    if cell.caption:
+        body = f"<b>{body}</b><br>{_escape(cell.caption)}"
+    return (
+        f'<td style="{style}"{_attribute("class", "sv-hollow" * cell.hollow)}'
+        f"{_attribute('data-devices', cell.slots)}{_attribute('title', cell.tooltip)}"
+        f"{_attribute('tabindex', '0' * focusable)}>{body}</td>"
+    )
+
+
+def _table(table: Table) -> str:
+    head = "".join(f"<th{_align(c)}>{_escape(c.title)}</th>" for c in table.columns)
+    parts = [f'<table class="sv-table"><thead><tr>{head}</tr></thead>\n']
+    for group in table.groups:
+        if group.heading:
+            parts.append(
+                f'<tbody class="sv-heading"><tr><th colspan="{len(table.columns)}">'
+                f'<span role="button" tabindex="0" aria-expanded="true">{_block(group.heading)}'
+                "</span></th></tr></tbody>\n"
+            )
+        parts += [_row(row, table, nested=group.heading is not None) for row in group.rows]
+    controls = asset("controls.html") if table.controls else ""
+    return f'{controls}<div class="sv-scroll">{"".join(parts)}</table></div>'
+
+
+def _align(column: Column) -> str:
+    return ' class="sv-number"' if column.numeric else ""
+
+
+def _row(row: Row, table: Table, nested: bool) -> str:
+    bodies = [_block(cell) for cell in row.cells]
+    if row.prefix:
+        bodies[0] = f'<code class="sv-prefix">{_escape(row.prefix)}</code>{bodies[0]}'
+    cells = "".join(
+        f"<td{_align(column)}>{body}</td>"
+        for column, body in zip(table.columns, bodies, strict=True)
+    )
+    detail = ""
+    if row.detail:
+        detail = (
+            f'<tr class="sv-detail"><td colspan="{len(table.columns)}">'
+            f"<details{' open' * row.open}><summary>shards</summary>{_block(row.detail)}</details>"
+            "</td></tr>"
+        )
+    classes = "sv-row" + " sv-nested" * nested + " sv-flagged" * row.flagged
+    names = _attribute("data-names", json.dumps(row.names, separators=(",", ":")))
+    return (
+        f'<tbody class="{classes}" data-weight="{row.weight}"{names}>'
+        f"<tr>{cells}</tr>{detail}</tbody>\n"
+    )

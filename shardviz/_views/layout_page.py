@@ -1,0 +1,142 @@
+"""The page for a layout: a summary, memory per device, and a row for each distinct tensor."""
+
+from shardviz._analysis.folding import Fold, fold
+from shardviz._analysis.memory import MemoryUse, memory_use
+from shardviz._records import words
+from shardviz._records.bulk import collector_paused
+from shardviz._records.placement import spec_code
+from shardviz._records.snapshot import Snapshot
+from shardviz._records.tensor import TensorLayout
+from shardviz._views.grids import GridMaker
+from shardviz._views.legend import Legend
+from shardviz._views.memory_map import memory_map
+from shardviz._views.page import Bar, Beside, Block, Column, Line, Page, Row, Span, Stack, Table
+from shardviz._views.rows import grouped_rows, literal_names, shape_line
+
+BAR_COLOR = "#8fa1ba"
+_COLUMNS = (
+    Column("tensor"),
+    Column("layout"),
+    Column("shape, split over"),
+    Column("count", numeric=True),
+    Column("copies", numeric=True),
+    Column("per device"),
+)
+_MANY_ROWS = 40
+
+
+@collector_paused()
+def layout_page(snapshot: Snapshot) -> Page:
+    memory = memory_use(snapshot.tensors)
+    legend = Legend(snapshot.meshes)
+    blocks = (memory_map(snapshot.meshes, memory, legend), *tensor_table(snapshot, legend))
+    return Page(snapshot.title, _summary(snapshot, memory), blocks)
+
+
+def _summary(snapshot: Snapshot, memory: MemoryUse) -> tuple[str, ...]:
+    tensors = words.count(len(snapshot.tensors) + snapshot.hidden, "tensor")
+    parts = [f"{len(snapshot.tensors):,} of {tensors}" if snapshot.hidden else tensors]
+    parts.append(words.size(snapshot.nbytes))
+    named = [str(mesh) for mesh in snapshot.meshes if mesh.named and mesh.axes]
+    if named:
+        parts.append(f"mesh {named[0]}" if len(named) == 1 else f"meshes {words.some(named)}")
+    elif memory.devices:
+        parts.append(words.count(len(memory.devices), "device"))
+    else:
+        parts.append("on no device")
+    if len(memory.devices) > 1:
+        fullest, even = words.size(memory.fullest), words.size(memory.even_share)
+        ideal = "an even split" if fullest == even else f"an even split would be {even}"
+        parts.append(f"fullest device {fullest}, {ideal}")
+    if any(tensor.abstract for tensor in snapshot.tensors):
+        parts.append("planned, not measured")
+    return tuple(parts)
+
+
+def tensor_table(snapshot: Snapshot, legend: Legend) -> list[Block]:
+    def likeness(t: TensorLayout) -> tuple[object, ...]:
+        return t.shape, t.dtype, t.placement, t.cuts, t.note, t.abstract, len(t.aliases)
+
+    sections = fold(snapshot.tensors, likeness)
+    folds = [each for section in sections for each in section.folds]
+    heaviest = max(map(_device_share, folds))
+    largest_shard = max(each.items[0].shard_nbytes for each in folds)
+    coarse = legend.is_large and len(folds) > _MANY_ROWS
+    grids = GridMaker(legend, largest_shard, most=4 if coarse else 8)
+    lone = len(snapshot.tensors) == 1
+
+    def row(each: Fold[TensorLayout], name: str) -> Row:
+        tensor, share = each.items[0], _device_share(each)
+        difference = _difference(each)
+        cells = (
+            Line.of(Span(name, "code"), Span(difference, "warning"), Span(_tie(each), "muted")),
+            grids.small(tensor),
+            shape_line(tensor),
+            Line.of(f"×{len(each.items):,}" if len(each.items) > 1 else ""),
+            Line.of(f"{tensor.copies:,}" if tensor.placement.mesh else "–"),
+            Bar(((share / max(1, heaviest), BAR_COLOR),), words.size(share))
+            if _is_on_device(tensor)
+            else Line.of("–"),
+        )
+        return Row(
+            cells,
+            names=literal_names([alias for item in each.items for alias in item.aliases]),
+            weight=share if heaviest else tensor.nbytes * len(each.items),
+            flagged=bool(difference),
+            detail=Beside((grids.large(tensor), tensor_facts(tensor))),
+            open=lone,
+        )
+
+    groups, notes = grouped_rows(
+        sections, row, lambda f: (bool(_difference(f)), f.items[0].nbytes * len(f.items))
+    )
+    return [Table(_COLUMNS, groups, controls=not lone), *notes]
+
+
+def _is_on_device(tensor: TensorLayout) -> bool:
+    return tensor.placement.memory == "device"
+
+
+def _device_share(each: Fold[TensorLayout]) -> int:
+    tensor = each.items[0]
+    return tensor.shard_nbytes * len(each.items) if _is_on_device(tensor) else 0
+
+
+def _difference(each: Fold[TensorLayout]) -> str:
+    """What sets these layers apart from the rest of their stack."""
+    if each.usual is None:
+        return ""
+    tensor, usual = each.items[0], each.usual.items[0]
+    if tensor.shape != usual.shape:
+        return "shape differs" if len(each.usual.items) > 2 * len(each.items) else ""
+    if tensor.placement.location != usual.placement.location:
+        return "layout differs"
+    return "dtype differs" if tensor.dtype != usual.dtype else ""
+
+
+def _tie(each: Fold[TensorLayout]) -> str:
+    aliases = each.items[0].aliases
+    if aliases and len(each.items) > 1:
+        return f"each tied with {words.count(len(aliases), 'other')}"
+    return f"tied with {words.some(aliases, 2)}" if aliases else ""
+
+
+def tensor_facts(tensor: TensorLayout) -> Stack:
+    placement, mesh = tensor.placement, tensor.placement.mesh
+    whole = f"whole tensor {words.size(tensor.nbytes)}"
+    if mesh is None:
+        lines = [Line.of(str(placement)), Line.of(whole)]
+    else:
+        stored = "once" if tensor.copies == 1 else f"{tensor.copies:,} times"
+        even = tensor.shard_nbytes * len(mesh) == tensor.nbytes * tensor.copies
+        shard = f"{words.shape(tensor.shard_shape)}, {words.size(tensor.shard_nbytes)}"
+        lines = [
+            Line.of(Span(spec_code(placement.spec), "code"), Span(f"on {mesh}", "muted"))
+            if mesh.named
+            else Line.of(str(placement)),
+            Line.of(f"{'each' if even else 'largest'} shard {shard}"),
+            Line.of(f"{whole}, stored {stored}"),
+        ]
+    if tensor.note:
+        lines.append(Line.of(Span(tensor.note, "muted")))
+    return Stack(tuple(lines))

@@ -1,0 +1,84 @@
+"""Draws the bytes on each device, laid out as the mesh."""
+
+import numpy as np
+
+from shardviz._analysis.memory import MemoryUse
+from shardviz._records import words
+from shardviz._records.placement import DeviceMesh
+from shardviz._views.grids import even_bands
+from shardviz._views.legend import Legend, device_label, heat_color
+from shardviz._views.page import Block, Cell, Grid, Line, Panel, Span, Stack, muted
+
+_MAX_CARDS = 16
+_CARDS_ACROSS = 8
+_MAX_DOTS = 256
+_DOTS_ACROSS = 32
+
+
+def memory_map(meshes: list[DeviceMesh], memory: MemoryUse, legend: Legend) -> Block:
+    blocks: list[Block] = []
+    drawn: set[tuple[str, int]] = set()
+    if meshes:
+        main = meshes[0]
+        drawn.update(main.devices)
+        blocks += _mesh_map(main, "memory per device", memory, legend)
+    others: dict[str, list[int]] = {}
+    for platform, number in sorted(memory.devices.keys() - drawn):
+        others.setdefault(platform, []).append(number)
+    for platform, ids in others.items():
+        mesh = DeviceMesh((("", len(ids)),), ids, platform, named=False)
+        blocks += _mesh_map(mesh, "other devices", memory, legend)
+    if memory.host:
+        blocks.append(Line.of(Span("host memory", "muted"), words.size(memory.host)))
+    return Stack(tuple(blocks))
+
+
+def _mesh_map(mesh: DeviceMesh, heading: str, memory: MemoryUse, legend: Legend) -> list[Block]:
+    cards = len(mesh) <= _MAX_CARDS
+    rows, directions = _arrange(mesh, _CARDS_ACROSS if cards else _DOTS_ACROSS)
+    held = [memory.devices[device] for device in mesh.devices]
+    by_id, fullest = dict(zip(mesh.ids, held, strict=True)), memory.fullest
+    # Devices that are all equally full are drawn warm; only the fullest of unequal ones is hot.
+    ceiling = 0.4 if min(memory.devices.values()) >= 0.99 * fullest else 1
+
+    def cell(ids: list[int]) -> Cell:
+        nbytes = max(map(by_id.__getitem__, ids))
+        name = f"{mesh.platform.upper() or 'device'} {device_label(ids)}"
+        size = words.size(nbytes)
+        fill = (heat_color(ceiling * (nbytes / max(1, fullest)) ** 2),)
+        slots = legend.slots(mesh.platform, ids)
+        if not cards:
+            return Cell("", fill, tooltip=f"{name}: {size}", slots=slots)
+        accent = legend.color(mesh.platform, ids[0])
+        return Cell(name, fill, size, f"{nbytes:,} bytes", slots, accent)
+
+    across = even_bands(len(rows[0]), _DOTS_ACROSS)
+    down = even_bands(len(rows), _MAX_DOTS // max(len(across), 16))
+    blocks = [
+        [sorted(n for r in band for n in rows[r][c.start : c.stop]) for c in across]
+        for band in down
+    ]
+    panel = Panel(tuple(tuple(cell(ids) for ids in row if ids) for row in blocks))
+    footnote = ""
+    if not cards:
+        low, high = words.size(min(held)), words.size(max(held))
+        footnote = f"{high} on each" if low == high else f"{low} (pale) to {high} (hot)"
+        if len(blocks[0][0]) > 1:
+            footnote += f"; a cell is the fullest of {len(blocks[0][0]):,} devices"
+    caption = f"{heading} ({directions})" if directions else heading
+    return [muted(caption), Grid((panel,), "cards" if cards else "dots", footnote=footnote)]
+
+
+def _arrange(mesh: DeviceMesh, width: int) -> tuple[list[list[int]], str]:
+    """Rows of ids, and which way the axes run. A single axis wraps, as text does."""
+    axes = [name for name, size in mesh.axes if size > 1]
+    if not mesh.named or len(axes) < 2:
+        ids = list(mesh.ids) if mesh.named else sorted(mesh.ids)
+        width = max(width, len(ids) // 8)
+        directions = f"{axes[0]} →" if mesh.named and axes else ""
+        return [ids[i : i + width] for i in range(0, len(ids), width)], directions
+    down, across = " × ".join(axes[:-1]), axes[-1]
+    table = np.reshape(mesh.id_array, (-1, mesh.sizes[across]))
+    if len(table) > max(4, table.shape[1]):  # a tall map would push the tensors off the screen
+        table, down, across = table.T, across, down
+    return table.tolist(), f"{down} ↓, {across} →"

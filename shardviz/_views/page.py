@@ -1,0 +1,131 @@
+"""The page: what every result is turned into, and all that the three renderers know."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Style = Literal["", "strong", "muted", "code", "axis", "warning", "note", "good"]
+
+
+class Span(NamedTuple):
+    text: str
+    style: Style = ""
+
+
+@dataclass(frozen=True)
+class Line:
+    spans: tuple[Span, ...]
+
+    @classmethod
+    def of(cls, *parts: Span | str | None) -> Line:
+        """Empty parts are dropped, and renderers put a space between the rest."""
+        spans = (Span(part) if isinstance(part, str) else part for part in parts)
+        return cls(tuple(span for span in spans if span and span.text))
+
+    def __str__(self) -> str:
+        return " ".join(span.text for span in self.spans)
+
+
+class Cell(NamedTuple):
+    """A tile of a tensor, or a device in a memory map."""
+
+    label: str
+    colors: tuple[str, ...]
+    """Several colours are stripes: the tile has copies on several devices."""
+    caption: str = ""
+    tooltip: str = ""
+    slots: str = ""
+    """Its devices, in the notation of `Legend.slots`."""
+    accent: str = ""
+    """The device's own colour, where the fill shows bytes."""
+    hollow: bool = False
+    """True where no device holds the data, or where tiles were left out."""
+
+
+@dataclass(frozen=True)
+class Panel:
+    rows: tuple[tuple[Cell, ...], ...]
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Grid:
+    panels: tuple[Panel, ...]
+    size: Literal["small", "large", "cards", "dots"]
+    across: str = ""
+    down: str = ""
+    footnote: str = ""
+    heat: str = ""
+    """The fill of every tile when the view is coloured by bytes."""
+
+
+@dataclass(frozen=True)
+class Bar:
+    parts: tuple[tuple[float, str], ...]
+    """The share of the full width and the colour of each part."""
+    text: str
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Blocks one below another."""
+
+    blocks: tuple[Block, ...]
+
+
+@dataclass(frozen=True)
+class Beside:
+    """Blocks side by side, as far as the width allows."""
+
+    blocks: tuple[Block, ...]
+
+
+NamePattern = list[list[str | tuple[str, int, int, int]]]
+"""For each part of a name, its words and its (stem, first, last, digits) runs."""
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: tuple[Block, ...]
+    names: tuple[NamePattern, ...] = ()
+    """What the filter searches."""
+    weight: int = 0
+    """What sorting by size compares."""
+    prefix: str = ""
+    """The start of the name, which the heading above shows."""
+    flagged: bool = False
+    detail: Block | None = None
+    open: bool = False
+
+
+class Column(NamedTuple):
+    title: str
+    numeric: bool = False
+
+
+@dataclass(frozen=True)
+class Group:
+    heading: Line | None
+    rows: tuple[Row, ...]
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: tuple[Column, ...]
+    groups: tuple[Group, ...]
+    controls: bool = False
+
+
+Block = Line | Grid | Bar | Stack | Beside | Table
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    summary: tuple[str, ...]
+    blocks: tuple[Block, ...]
+
+
+def muted(text: str) -> Line:
+    return Line.of(Span(text, "muted"))

@@ -1,0 +1,133 @@
+// Adds filter, sort and hover. One set of listeners on the document serves every view on the page,
+// including those drawn later; all state lives in each view's own elements.
+(() => {
+  const page = document.documentElement;
+  if (page.hasAttribute("data-shardviz")) return;
+  page.setAttribute("data-shardviz", "");
+
+  const all = (root, selector) => [...root.querySelectorAll(selector)];
+  const memo = (compute) => {
+    const known = new WeakMap();
+    return (key) => (known.has(key) ? known : known.set(key, compute(key))).get(key);
+  };
+  const range = (first, last = first, step = 1) =>
+    Array.from({ length: Math.floor((last - first) / step) + 1 }, (_, i) => first + i * step);
+
+  const wordsOf = (choice) => {
+    if (typeof choice === "string") return [choice];
+    const [stem, first, last, digits] = choice;
+    return range(first, last).map((n) => stem + String(n).padStart(digits, "0"));
+  };
+  const expand = (pattern) =>
+    pattern
+      .map((part) => part.flatMap(wordsOf))
+      .reduce((names, words) => names.flatMap((name) => words.map((word) => `${name}.${word}`)));
+  const namesOf = memo((row) =>
+    JSON.parse(row.dataset.names).flatMap(expand).map((name) => name.toLowerCase()));
+  const textOf = memo((row) =>
+    all(row.rows[0], ":scope > td > :not(.sv-grid, .sv-bar)")
+      .map((part) => part.textContent).join(" ").toLowerCase());
+  const devicesOf = memo((cell) =>
+    cell.dataset.devices.split(" ").flatMap((run) => range(...run.split(":").map(Number))));
+  const modelOrder = memo((table) => [...table.tBodies]);
+
+  // Every word must occur, in one name or in the row's text. A * stands for anything.
+  const contains = (text, word) => {
+    let from = 0;
+    return word.split("*").every((piece) => {
+      const at = text.indexOf(piece, from);
+      from = at + piece.length;
+      return at >= 0;
+    });
+  };
+  const matches = (row, words) => {
+    const wanted = words.filter((word) => !contains(textOf(row), word));
+    return !wanted.length || namesOf(row).some((name) => wanted.every((w) => contains(name, w)));
+  };
+
+  const refresh = (view) => {
+    const controls = view.querySelector(".sv-controls");
+    const table = controls?.parentElement.querySelector(".sv-table") ?? view.querySelector(".sv-table");
+    const chosen = (name) => controls?.querySelector(`[name=${name}][aria-pressed=true]`).value;
+    const words = controls?.querySelector("[type=search]").value.toLowerCase().match(/\S+/g) ?? [];
+    const onlyFlagged = controls?.querySelector("[type=checkbox]").checked;
+    const bySize = chosen("sort") === "size";
+    const narrowed = words.length > 0 || onlyFlagged;
+    view.classList.toggle("sv-by-bytes", chosen("color") === "bytes");
+    view.classList.toggle("sv-by-size", bySize);
+
+    const bodies = modelOrder(table);
+    const rows = bodies.filter((body) => body.matches(".sv-row"));
+    let heading;
+    for (const body of bodies) {
+      if (body.matches(".sv-heading")) {
+        heading = body;
+        heading.hidden = true;
+        continue;
+      }
+      const wanted = matches(body, words) && (!onlyFlagged || body.matches(".sv-flagged"));
+      const nested = body.matches(".sv-nested") && !bySize;
+      if (wanted && nested) heading.hidden = false;
+      body.hidden = !wanted || (nested && !narrowed && !!heading.querySelector("[aria-expanded=false]"));
+    }
+    const order = bySize ? [...rows].sort((a, b) => b.dataset.weight - a.dataset.weight) : bodies;
+    if (order.some((body, i) => table.tBodies[i] !== body)) table.tHead.after(...order);
+    if (controls) {
+      const shown = rows.filter((row) => !row.hidden).length;
+      controls.querySelector("[role=status]").textContent = narrowed ? `${shown} of ${rows.length} rows` : "";
+    }
+  };
+
+  const light = (view, source) => {
+    if (!source && !view.matches(".sv-hovering")) return;
+    const devices = new Set(source ? devicesOf(source) : []);
+    view.classList.toggle("sv-hovering", !!source);
+    for (const cell of all(view, "[data-devices]")) {
+      cell.classList.toggle("sv-lit", !!source && devicesOf(cell).some((d) => devices.has(d)));
+    }
+  };
+
+  const onClick = (view, target) => {
+    const button = target.closest(".sv-controls button");
+    const toggle = target.closest(".sv-heading [role=button]");
+    const details = target.closest(".sv-row > tr:first-child")?.parentElement.querySelector("details");
+    if (button) {
+      for (const other of button.parentElement.children) other.ariaPressed = other === button;
+    } else if (toggle) {
+      toggle.ariaExpanded = toggle.ariaExpanded !== "true";
+    } else if (details && getSelection().isCollapsed) {
+      details.open = !details.open;
+    }
+    if (button || toggle) refresh(view);
+  };
+
+  const STEPS = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
+  const onKey = (view, target, event) => {
+    if (target.matches("[role=button]") && ["Enter", " "].includes(event.key)) {
+      onClick(view, target);
+    } else if (target.matches("[data-devices]") && event.key in STEPS) {
+      const [down, across] = STEPS[event.key];
+      const row = target.closest("table").rows[target.parentElement.rowIndex + down];
+      const next = row?.cells[target.cellIndex + across];
+      if (next && !next.hasAttribute("tabindex")) next.tabIndex = -1;
+      next?.focus();
+    } else {
+      return;
+    }
+    event.preventDefault();
+  };
+
+  const on = (types, handle) => {
+    for (const type of types.split(" ")) {
+      document.addEventListener(type, (event) => {
+        const view = event.target.closest?.(".shardviz");
+        if (view) handle(view, event.target, event);
+      }, true);
+    }
+  };
+  on("input", refresh);
+  on("click", onClick);
+  on("keydown", onKey);
+  on("mouseover focusin", (view, target) => light(view, target.closest("[data-devices]")));
+  on("mouseout focusout", (view) => light(view, null));
+})();

@@ -1,0 +1,43 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import lab
+import shardviz as sv
+
+sv.ensure_devices(8, emulate=True)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=100,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def env():
+    """Runs the test inside the torchax environment."""
+    import torchax
+
+    with torchax.default_env() as environment:
+        yield environment
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not lab.find_chromium():
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop("Browser tests need Chromium on PATH, or its path in CHROMIUM.")
+    with lab.chromium() as chromium:
+        yield chromium
+
+
+@pytest.fixture(scope="module")
+def jupyterlab(browser, tmp_path_factory):
+    with lab.jupyterlab(tmp_path_factory.mktemp("lab")) as server:
+        yield server

@@ -1,0 +1,132 @@
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+import shardviz as sv
+from lab import Tab
+from support import planned
+
+TREE = """
+import jax, numpy as np, shardviz as sv
+from jax.sharding import PartitionSpec as P
+sv.ensure_devices(8)
+shapes = {"attn.weight": (8, 8), "mlp.weight": (8, 64), "norm.weight": (8,)}
+tree = {f"layers.{i}.{k}": np.ones(v, "float32") for i in range(12) for k, v in shapes.items()}
+tree["z $a$ <b>"] = np.ones(8, "float32")
+mesh = sv.Mesh({"data": 2, "model": 4}, lambda _, s: P("data", "model") if s.ndim > 1 else P())
+tree = mesh.shard_model(tree)
+"""
+
+
+@pytest.fixture(scope="module")
+def tab(jupyterlab, browser):
+    cells = [TREE, "sv.show(tree)", "sv.layout(tree)", "jax.jit(sv.show)(tree['z $a$ <b>'])"]
+    tab = jupyterlab.open(browser, cells, height=2600)
+    tab.run_all()
+    return tab
+
+
+@pytest.fixture
+def views(tab):
+    yield tab.page.locator(".shardviz")
+    assert (tab.errors, tab.outside) == ([], [])
+
+
+def names(view):
+    return view.locator(".sv-row:visible > tr:first-child .sv-code")
+
+
+def test_each_cell_draws_one_view(tab, views):
+    expect(views).to_have_count(3)
+    counts = [cell.locator(".shardviz").count() for cell in tab.page.locator(".jp-CodeCell").all()]
+    assert counts[:4] == [0, 1, 1, 1]
+    expect(names(views.first)).to_have_text(
+        ["attn.weight", "mlp.weight", "norm.weight", "z $a$ <b>"]
+    )
+
+
+def test_filter_searches_folded_names_in_its_own_view(views):
+    box = views.first.get_by_role("searchbox")
+    box.press_sequentially("layers.11.MLP")
+    expect(names(views.first)).to_have_text(["mlp.weight"])
+    expect(names(views.nth(1))).to_have_count(4)
+    box.fill("layers.12.")
+    expect(views.first.get_by_role("status")).to_have_text("0 of 4 rows")
+    box.fill("")
+    expect(names(views.first)).to_have_count(4)
+
+
+def test_hover_lights_a_devices_shards(views):
+    views.first.locator(".sv-cards td", has_text="CPU 5").hover()
+    expect(views.first.locator(".sv-small .sv-lit")).to_have_text(["5", "5", "all 8", "all 8"])
+    expect(views.nth(1).locator(".sv-lit")).to_have_count(0)
+    views.first.locator(".sv-header").hover()
+    expect(views.first.locator(".sv-lit")).to_have_count(0)
+
+
+def test_sort_and_colour(views):
+    view, tile = views.nth(1), views.nth(1).locator(".sv-small td").first
+    view.get_by_role("button", name="size").click()
+    expect(names(view).first).to_have_text("mlp.weight")
+    view.get_by_role("button", name="model order").click()
+    expect(names(view).first).to_have_text("attn.weight")
+    expect(tile).to_have_css("background-color", "rgb(127, 177, 227)")
+    view.get_by_role("button", name="bytes").click()
+    expect(tile).not_to_have_css("background-color", "rgb(127, 177, 227)")
+
+
+def test_keyboard(tab, views):
+    view, keys = views.first, tab.page.keyboard
+    view.locator(".sv-cards td").first.focus()
+    keys.press("ArrowDown")
+    keys.press("ArrowRight")
+    expect(view.locator(".sv-small .sv-lit").first).to_have_text("5")
+    view.locator(".sv-heading [role=button]").press("Enter")
+    expect(names(view)).to_have_count(1)
+    keys.press("Enter")
+    keys.press("Tab")
+    keys.press("Enter")
+    expect(view.get_by_text("[4:8, 2:4]")).to_be_visible()
+
+
+def large_layout():
+    shape = (1024, 1024)
+    sizes = {"data": 32, "model": 8}
+    return sv.layout(
+        {
+            "model.layers.self_attn.q_proj.weight": planned(shape, "model", "data", **sizes),
+            "half": planned(shape, None, "model", **sizes),
+        }
+    )
+
+
+def test_untrusted_notebook_is_readable(jupyterlab, browser):
+    output = nbformat.v4.new_output("display_data", {"text/html": large_layout().to_html()})
+    tab = jupyterlab.open(browser, [nbformat.v4.new_code_cell("", outputs=[output])])
+    view = tab.page.locator(".shardviz")
+    view.locator("summary").first.click()
+    assert view.locator("style, script").count() == 0
+    tile = view.locator("td[style]", has_text="[0:128, 0:32]")
+    expect(tile).to_be_visible()
+    expect(tile).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
+    expect(view.locator(".sv-controls")).to_be_hidden()
+
+
+@pytest.mark.parametrize("scripts", [True, False])
+def test_saved_file_is_offline_and_fits_a_narrow_column(browser, tmp_path, scripts):
+    large_layout().save(tmp_path / "a.html")
+    tab = Tab(browser, width=700, java_script_enabled=scripts)
+    tab.page.goto((tmp_path / "a.html").as_uri())
+    tab.page.locator("summary").first.click()
+    expect(tab.page.get_by_text("[0:128, 0:32]")).to_be_visible()
+    assert tab.page.locator(".sv-table").bounding_box()["width"] <= 660
+    assert tab.page.get_by_role("searchbox").is_visible() == scripts
+    if scripts:
+        tab.page.locator(".sv-dots td[title^='device 9:']").hover()
+        expect(tab.page.locator(".sv-large .sv-lit b")).to_have_text(
+            ["device 9", "device 1,9,…,249"]
+        )
+        rules = """[...document.styleSheets[0].cssRules].flatMap(
+            (rule) => rule.selectorText ?? [...rule.cssRules].map((r) => r.selectorText))"""
+        assert all(".shardviz" in selector for selector in tab.page.evaluate(rules))
+    assert (tab.errors, tab.outside) == ([], [])

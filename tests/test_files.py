@@ -1,0 +1,132 @@
+import csv
+import json
+import os
+
+import matplotlib.image
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shardviz as sv
+from support import ROOT, arrays, put
+
+
+@pytest.fixture
+def layout():
+    weight = put((8, 16), "data", "model")
+    return sv.layout({"=w": weight, "tied": weight, 'a,"b"\n': np.ones(2)})
+
+
+@pytest.fixture
+def saved(layout, tmp_path):
+    layout.save(tmp_path / "layout.json")
+    return tmp_path / "layout.json"
+
+
+@settings(max_examples=40)
+@given(st.dictionaries(st.text(), arrays(), min_size=1, max_size=3))
+def test_json_round_trip(tmp_path, tree):
+    layout = sv.layout(tree)
+    layout.save(tmp_path / "a.json")
+    loaded = sv.load(tmp_path / "a.json")
+    assert loaded == layout
+    assert loaded.to_html() == layout.to_html()
+
+
+def test_version_1_opens():
+    layout = sv.load(ROOT / "tests/saved/version-1.json")
+    assert layout["tied"].tiles()[1] == (((0, 4), (4, 8)), (1,))
+    assert layout.device_nbytes == dict.fromkeys(range(8), 64)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_json_as_people_save_it(layout, saved, encoding):
+    saved.write_bytes(saved.read_text().replace("\n", "\r\n").encode(encoding))
+    assert sv.load(saved) == layout
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"version": 1', '"version": 2', "version 2, newer.*upgrade"),
+        ('"version": 1', '"version": "1"', "its version is '1'"),
+        ("shardviz-layout", "other", "not a shardviz layout"),
+        ("]\n}", "", "damaged, or is not JSON"),
+        ("[8, 16]", "[8, -16]", r"shape\[1\] is -16"),
+        ("[8, 16]", "[8]", "doesn't fit its layout"),
+        ('["data", 2]', '["data", 3]', "don't fill its axes"),
+        ('[["data"], ', '[["model"], ', "doesn't fit its mesh"),
+        ('"placement": 1', '"placement": 7', "missing entry"),
+        ('["tied"]', '["=w"]', "occurs twice"),
+        ('"dtype": "float32", ', "", r"lacks \['dtype'\]"),
+    ],
+)
+def test_damage_is_named(saved, old, new, cause):
+    saved.write_text(saved.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=f"layout.json .*{cause}"):
+        sv.load(saved)
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_any_altered_value_is_refused_or_draws(layout, tmp_path, data):
+    path = tmp_path / "a.json"
+    layout.save(path)
+    document = node = json.loads(path.read_text())
+    while True:
+        key = data.draw(st.sampled_from(list(node if isinstance(node, dict) else range(len(node)))))
+        if not (isinstance(node[key], dict | list) and node[key] and data.draw(st.integers(0, 4))):
+            break
+        node = node[key]
+    node[key] = data.draw(
+        st.sampled_from([None, 0, 1, -1, 2**70, 1.5, "", "x", [], [[]], {}, True])
+    )
+    path.write_text(json.dumps(document))
+    try:
+        outcome = sv.load(path).to_html()
+    except ValueError as error:
+        outcome = str(error)
+    assert outcome.startswith(('<div class="shardviz"', str(path)))
+
+
+def test_oversized_file(saved):
+    os.truncate(saved, 2**30)
+    with pytest.raises(ValueError, match=r"too large.*128\.0 MiB"):
+        sv.load(saved)
+
+
+def test_csv_keeps_text_as_text(layout, tmp_path):
+    layout.save(tmp_path / "a.CSV")
+    with (tmp_path / "a.CSV").open(newline="") as file:
+        first, second = csv.DictReader(file)
+    assert (first["name"], first["shard_shape"], first["nbytes"]) == ("'=w", "4 4", "512")
+    assert second["name"] == 'a,"b"\n'
+
+
+def test_png_shows_each_devices_colour(layout, tmp_path):
+    from shardviz._views.legend import PALETTE
+
+    layout.save(tmp_path / "a.png")
+    pixels = (255 * matplotlib.image.imread(tmp_path / "a.png")[..., :3]).round().astype(np.uint8)
+    assert set(PALETTE[:8]) <= {
+        f"#{p.tobytes().hex()}" for p in np.unique(pixels.reshape(-1, 3), axis=0)
+    }
+
+
+def test_a_failed_save_changes_nothing(layout, saved, monkeypatch):
+    def fail(_):
+        raise OSError("disk full")
+
+    saved.write_text("old")
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match="disk full"):
+        layout.save(saved)
+    assert [path.read_text() for path in saved.parent.iterdir()] == ["old"]
+
+
+def test_bad_paths(layout, tmp_path):
+    with pytest.raises(ValueError, match=r"\.html, \.png, \.svg, \.csv, \.json"):
+        layout.save(tmp_path / "a.txt")
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        layout.save(tmp_path / "missing/a.html")

@@ -1,0 +1,72 @@
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import torch
+
+import shardviz as sv
+from support import ROOT, python_command, run_python
+
+
+def test_import_is_light_and_jax_only_use_never_loads_torch(tmp_path):
+    printed = run_python(
+        """
+        import sys
+        import shardviz as sv
+        print(sorted({"jax", "torch", "matplotlib"} & set(sys.modules)))
+        sv.ensure_devices(8)
+        import numpy as np
+        tree = sv.Mesh.fsdp_mesh().shard_model({"w": np.ones((8, 8), "float32")})
+        sv.show(tree)
+        sv.layout(tree).save("a.json")
+        sv.load("a.json").save("a.png")
+        print("torch" in sys.modules)
+        """,
+        cwd=tmp_path,
+    ).splitlines()
+    assert (printed[0], printed[-1]) == ("[]", "False")
+
+
+def test_torchax_imports_without_starting_a_backend_or_patching_torch():
+    printed = run_python("""
+        import shardviz, torch
+        from shardviz._compat.jax_internals import backend_started
+        before = dict(vars(torch._ops.OpOverloadPacket))
+        import torchax
+        print(backend_started())
+        with torchax.default_env():
+            print((torch.ones(2, device="jax") * 2).sum().item())
+        print(before == dict(vars(torch._ops.OpOverloadPacket)))
+        print(hasattr(torch.ops.aten.prod, "no_such_overload"))
+    """)
+    assert printed.split() == ["False", "4.0", "True", "False"]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch has the overloads")
+def test_upstream_still_needs_the_import_hook():
+    done = subprocess.run(python_command("import torchax"), capture_output=True, text=True)
+    assert "has no overload name" in done.stderr, "remove _compat/torchax_import.py"
+
+
+def test_every_public_name_loads_and_is_documented():
+    manual = (ROOT / "docs/api.md").read_text()
+    assert [name for name in sv.__all__ if not getattr(sv, name).__doc__] == []
+    assert [name for name in sv.__all__ if name not in manual] == []
+    with pytest.raises(AttributeError, match="no_such"):
+        _ = sv.no_such
+
+
+def test_built_wheel_works_outside_the_checkout(tmp_path):
+    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT]
+    subprocess.run(command, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path)
+    code = """
+        import shardviz as sv, numpy as np
+        print(sv.__file__)
+        print(sv.layout([np.ones(2), np.ones(3)]).to_html())
+    """
+    printed = run_python(code, cwd=tmp_path)
+    assert printed.startswith(str(tmp_path))
+    assert all(part in printed for part in (".sv-table {", "addEventListener", "filter tensors"))

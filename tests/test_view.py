@@ -1,0 +1,149 @@
+import re
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shardviz as sv
+from shardviz._analysis.folding import fold
+from shardviz._views.rows import name_patterns
+from support import Drawn, arrays, jax_mesh, only, planned, put, run_python
+
+
+def stack(layers, **sizes):
+    return {
+        f"layers.{i}.{part}.weight": planned((8192, 8192), *sizes, **sizes)
+        for i in range(layers)
+        for part in ("k_proj", "v_proj")
+    }
+
+
+def test_layers_fold_and_the_odd_one_stands_out():
+    tree = stack(12, x=2, y=4)
+    assert re.search(r"layers.0–11 12 identical layers\n  {k,v}_proj.*×24", str(sv.layout(tree)))
+    tree["layers.7.k_proj.weight"] = planned((8192, 8192), "y", x=2, y=4)
+    printed = str(sv.layout(tree))
+    assert "12 layers, not all alike" in printed
+    assert re.search(r"layers.0–6,8–11.k_proj.weight .*×11", printed)
+    assert "layers.7.k_proj.weight (! layout differs)" in printed
+
+
+_parts = st.sampled_from(
+    ["a", "k_proj", "v_proj", "0", "1", "2", "07", "10", "h_0", "h_1", "", "_"]
+)
+
+
+@given(st.dictionaries(st.lists(_parts, min_size=1, max_size=4).map(".".join), st.booleans()))
+def test_folding_loses_nothing_and_the_filter_knows_every_name(names):
+    tensors = sv.layout({"x": np.ones(1)} | {n: np.ones(1 + big) for n, big in names.items()})
+    folds = [f for s in fold(list(tensors.values()), lambda t: t.shape) for f in s.folds]
+    assert sorted(t.name for f in folds for t in f.items) == sorted(tensors)
+    for each in folds:
+        (pattern,) = name_patterns(each)
+        spelled = [""]
+        for part in pattern:
+            words = [c for c in part if isinstance(c, str)] + [
+                f"{c[0]}{n:0{c[3]}}"
+                for c in part
+                if isinstance(c, tuple)
+                for n in range(c[1], c[2] + 1)
+            ]
+            spelled = [f"{name}.{word}" for name in spelled for word in words]
+        assert sorted(name[1:] for name in spelled) == sorted(t.name for t in each.items)
+        assert len({tensor.shape for tensor in each.items}) == 1
+
+
+@given(arrays(ranks=(3, 4, 5)))
+def test_panels_hide_no_tile(array):
+    (grid,) = Drawn(sv.layout(array).to_html()).grids["large"]
+    drawn = [cell[1] for panel in grid for row in panel for cell in row]
+    ranges = (", ".join(f"{a}:{b}" for a, b in tile.index) for tile in only(array).tiles())
+    assert drawn == [f"[{index}]" for index in ranges]
+
+
+def test_replication_is_plain():
+    view = Drawn(sv.layout({"all": put((8,)), "half": put((8,), "model")}).to_html())
+    assert view.grids["small"] == [[[[["all 8"]]]], [[[["0,4"], ["1,5"], ["2,6"], ["3,7"]]]]]
+    assert "stored 8 times" in view.text
+
+
+def test_memory_map_follows_the_mesh_and_lists_other_devices():
+    mesh = jax_mesh([3, 1, 2, 0], a=2, b=2)
+    stray = jax.device_put(np.ones(4, np.int8), jax.devices()[6])
+    main, others = Drawn(sv.layout([put((8,), "a", mesh=mesh), stray]).to_html()).grids["cards"]
+    assert [[cell[0] for cell in row] for row in main[0]] == [
+        ["CPU 3", "CPU 1"],
+        ["CPU 2", "CPU 0"],
+    ]
+    assert others == [[[["CPU 6", "4 B"]]]]
+
+
+def test_only_a_lone_tensor_opens_at_once():
+    assert "<details open>" in sv.layout(put((8,))).to_html()
+    assert "<details open>" not in sv.layout([put((8,)), put((4,))]).to_html()
+
+
+@pytest.mark.parametrize("sizes", [{"x": 256}, {"x": 32, "y": 8}, {"x": 1024, "y": 8}])
+def test_large_meshes_stay_small_and_say_what_is_left_out(sizes):
+    html = sv.layout(stack(128, **sizes)).to_html()
+    assert len(html) < 100_000
+    assert re.search(r"[\d,]+ of [\d,]+ tiles left out", html)
+
+
+def test_fifty_thousand_experts_fold_into_one_row():
+    names = (f"layers.{i}.experts.{j}.weight" for i in range(50) for j in range(1000))
+    sharding = planned((8, 8), "x", x=8).sharding
+    tree = {name: jax.ShapeDtypeStruct((8, 8), np.int8, sharding=sharding) for name in names}
+    assert re.search(r"experts.0–999.weight .*×50,000", str(sv.layout(tree)))
+
+
+def test_rows_that_do_not_fold_are_capped():
+    printed = str(sv.layout({f"t{n}x": np.ones(n) for n in range(1000)}))
+    assert "700 smaller rows (700 tensors) are left out" in printed
+    assert "t999x" in printed
+
+
+def test_users_text_stays_text(capsys):
+    name = '<img src=x onerror="alert(1)">&amp;$a$\x1b[2J'
+    array = put((8,), "<u>", mesh=jax_mesh(**{"<u>": 8}))
+    layout = sv.layout({name: array, "<s>": array, "b": put((2,))})
+    view = Drawn(layout.to_html())
+    assert not view.tags & {"img", "u", "s"}
+    assert name.replace("\x1b", r"\x1b") in view.text
+    sv.show(layout, title="\x07")
+    assert not {"\x1b", "\x07"} & set(capsys.readouterr().out)
+    texts = [text.get_text() for text in sv.layout({r"$\bad{$": array}).figure().axes[0].texts]
+    assert r"$\bad{$" in texts
+
+
+@pytest.mark.parametrize("match", ["K_PROJ", "*.k_*", re.compile(r"\d\.k")])
+def test_match(capsys, match):
+    sv.show(stack(3, x=2), match=match, title="Keys")
+    printed = capsys.readouterr().out
+    assert printed.startswith("Keys: 3 of 6 tensors")
+    assert "v_proj" not in printed
+
+
+def test_match_of_nothing():
+    with pytest.raises(ValueError, match=r"matches 'zzz'.*layers\.0\.k_proj"):
+        sv.show(stack(3, x=2), match="zzz")
+
+
+def test_same_input_gives_the_same_bytes_in_any_process(tmp_path):
+    code = """
+        import hashlib, pathlib, numpy as np, shardviz as sv
+        sv.ensure_devices(8)
+        tree = {f"h.{i}.{p}_proj": np.ones((8, 8), "int8") for i in range(5) for p in "qkv"}
+        for suffix in ("html", "png", "svg", "csv", "json"):
+            sv.layout(sv.Mesh.fsdp_mesh().shard_model(tree)).save(f"a.{suffix}")
+            print(hashlib.sha1(pathlib.Path(f"a.{suffix}").read_bytes()).hexdigest())
+    """
+    first, second = (run_python(code, tmp_path, PYTHONHASHSEED=seed) for seed in "12")
+    assert first == second
+
+
+def test_a_terminal_without_unicode():
+    code = "import shardviz as sv, jax; sv.show(jax.numpy.ones((2, 2)))"
+    assert "CPU 0" in run_python(code, PYTHONIOENCODING="ascii")
