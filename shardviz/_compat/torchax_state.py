@@ -43,7 +43,7 @@ class _CountedKeys(RuntimeProperty):
 
 
 def _draw(state: Any) -> jax.Array:
-    if isinstance(state, _CountedKeys):
+    if isinstance(state, _CountedKeys) or isinstance(state.prng, jax.core.Tracer):
         return state.get_and_rotate_prng_key()
     with jax.core.eval_context():
         return state.get_and_rotate_prng_key()

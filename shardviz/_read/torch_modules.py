@@ -15,6 +15,7 @@ def module_children(node: Node) -> Iterator[Node]:
     if torch_internals.is_torchax_jittable(module):
         yield from _jittable_children(node)
         return
+    module = wrapped_module(module)
     parameters, buffers, children = torch_internals.module_stores(module)
     attributes = vars(module)
     plain = [key for key in torch_internals.plain_attributes(module) if _may_hold(attributes[key])]
@@ -57,4 +58,5 @@ def _jittable_children(node: Node) -> Iterator[Node]:
 
 def wrapped_module(module: Any) -> Any:
     """The model inside a wrapper that only compiles it."""
-    return module._model if torch_internals.is_torchax_jittable(module) else module
+    is_ours = getattr(type(module), "_only_compiles", False)  # interop.JittableModule
+    return module._model if is_ours or torch_internals.is_torchax_jittable(module) else module

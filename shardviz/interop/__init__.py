@@ -1,5 +1,16 @@
 """Views, calls and transforms between torch and JAX, under the names of `torchax.interop`."""
 
+from shardviz.interop._autograd import j2t_autograd
+from shardviz.interop._module import JittableModule, compile_nn_module
+from shardviz.interop._state import extract_all_buffers, set_all_buffers
+from shardviz.interop._transforms import (
+    fori_loop,
+    gradient_checkpoint,
+    jax_jit,
+    jax_shard_map,
+    jax_value_and_grad,
+    wrap_jax_jit,
+)
 from shardviz.interop._views import (
     call_jax,
     call_torch,
@@ -9,4 +20,22 @@ from shardviz.interop._views import (
     torch_view_elem,
 )
 
-__all__ = ["call_jax", "call_torch", "jax_view", "jax_view_elem", "torch_view", "torch_view_elem"]
+__all__ = [
+    "JittableModule",
+    "call_jax",
+    "call_torch",
+    "compile_nn_module",
+    "extract_all_buffers",
+    "fori_loop",
+    "gradient_checkpoint",
+    "j2t_autograd",
+    "jax_jit",
+    "jax_shard_map",
+    "jax_value_and_grad",
+    "jax_view",
+    "jax_view_elem",
+    "set_all_buffers",
+    "torch_view",
+    "torch_view_elem",
+    "wrap_jax_jit",
+]
