@@ -120,7 +120,7 @@ def test_new_weights_are_seen_without_compiling(net, truth, how, capsys):
 
 def test_bad_tensors_change_nothing(net, truth):
     zeros = {"norm.weight": torch.zeros(8)}
-    with pytest.raises(ValueError, match="no tensor 'frist.weight'"):
+    with pytest.raises(ValueError, match=r"no tensor 'frist\.weight'"):
         net.params = zeros | {"frist.weight": X}
     with pytest.raises(ValueError, match=r"scale must have the shape \(8,\), not \(4, 8\)"):
         net.functional_call("forward", zeros, {"scale": X}, X)

@@ -46,7 +46,7 @@ def _attention(
     scores = jnp.matmul(q, k.mT, preferred_element_type=jnp.promote_types(q.dtype, jnp.float32))
     scores *= q.shape[-1] ** -0.5 if scale is None else scale
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+        scores = jnp.where(jnp.tri(q.shape[-2], k.shape[-2], dtype=bool), scores, -jnp.inf)
     if attn_mask is not None:
         mask = torchax.default_env().t2j_iso(attn_mask)
         scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype == bool else scores + mask
@@ -140,7 +140,7 @@ class _Lowerings(TorchFunctionMode):
 
 @contextlib.contextmanager
 def lowerings(differentiable: bool) -> Iterator[None]:
-    """With `differentiable`, a `no_grad` block inside stops JAX's gradients; one outside doesn't."""
+    """With `differentiable`, `no_grad` inside the block stops JAX's gradients."""
     modes = torch.overrides._get_current_function_mode_stack()
     if not differentiable and modes and type(modes[-1]) is _Lowerings:
         yield

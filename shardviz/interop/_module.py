@@ -1,7 +1,7 @@
 """Compiled torch modules."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
 import torch
@@ -114,30 +114,27 @@ class JittableModule(torch.nn.Module):
         own = params | buffers
         arrays = jax_view(own)
         lent = torch_view(arrays)
-        program, flags_before = self._program(method_name), flags(self._inner)
-        result = program(
+        result = self._program(method_name)(
             {name: lent[name] for name in params},
             {name: lent[name] for name in buffers},
             *freeze(args),
             **freeze(kwargs),
         )
-        if flags(self._inner) == flags_before:
-            # A counter that tracing itself advances would otherwise make every call trace.
-            self._programs.setdefault(self._program_key(method_name), program)
         news = ((name, written(arrays[name], lent[name])) for name in own)
         state.commit(own, {name: new for name, new in news if new is not None})
         return thaw(result)
 
-    def _program_key(self, method: Method) -> Hashable:
-        return method, settings(self._inner)
-
     def _program(self, method: Method) -> Callable[..., Any]:
-        def call(params: Tensors, buffers: Tensors, /, *args: Any, **kwargs: Any) -> Any:
-            return freeze(
-                self.functional_call(method, params, buffers, *thaw(args), **thaw(kwargs))
-            )
+        key = method, settings(self._inner)
 
-        key = self._program_key(method)
+        def call(params: Tensors, buffers: Tensors, /, *args: Any, **kwargs: Any) -> Any:
+            before = flags(self._inner)
+            result = self.functional_call(method, params, buffers, *thaw(args), **thaw(kwargs))
+            if flags(self._inner) == before:
+                # A counter that tracing itself advances would otherwise make every call trace.
+                self._programs.setdefault((method, settings(self._inner)), self._programs[key])
+            return freeze(result)
+
         if key not in self._programs:
             self._programs[key] = jit(call, self._options)
         return self._programs[key]

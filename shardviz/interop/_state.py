@@ -85,8 +85,8 @@ class State:
                 (box.extend if isinstance(box, list) else box.update)(before)
         if strays:
             warnings.warn(
-                f"The call made or resized {', '.join(sorted(strays))}, which can't be kept. Return "
-                "such a tensor, or give the module a buffer of its final shape beforehand.",
+                f"The call made or resized {', '.join(sorted(strays))}, which can't be kept. "
+                "Return such a tensor, or give the module a buffer of its final shape beforehand.",
                 stacklevel=4,
             )
         kept = [(self._first_name[p.name], p.value) for p in after if p.name not in strays]
@@ -125,7 +125,7 @@ class State:
         for name, tensor in tensors.items():
             if name not in self._first_name:
                 raise ValueError(
-                    f"The module has no tensor {name!r}. Use the names in extract_all_buffers(module)."
+                    f"The module has no tensor {name!r}. extract_all_buffers lists its names."
                 )
             first = self._first_name[name]
             old = self._groups[first][0].value

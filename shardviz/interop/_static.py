@@ -53,11 +53,13 @@ def flags(module: torch.nn.Module) -> list[Any]:
     return [v for part in module.modules() for v in vars(part).values() if type(v) in (bool, str)]
 
 
-def _summary(value: Any, depth: int) -> Hashable:
+def _summary(value: Any, depth: int) -> Any:
+    if depth and isinstance(value, dict):
+        # This runs on every call, and most of a module's dicts are empty tables of hooks.
+        items = [(key, item) for key, item in value.items() if not isinstance(item, dict) or item]
+        return tuple([(key, _summary(item, depth - 1)) for key, item in items])
     if isinstance(value, _SCALARS):
         return value
-    if depth and isinstance(value, dict):
-        return tuple([(key, _summary(item, depth - 1)) for key, item in value.items()])
     if depth and isinstance(value, list | tuple):
         return tuple([_summary(item, depth - 1) for item in value])
     if isinstance(value, torch.Tensor | torch.nn.Module):

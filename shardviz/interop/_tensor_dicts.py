@@ -23,10 +23,12 @@ def _split(buffers: _Buffers) -> tuple[Any, Any]:
     return [(jax.tree_util.DictKey(name), buffers[name]) for name in names], names
 
 
-# It comes back as a plain dict, so a step that is fed its own result compiles once.
-jax.tree_util.register_pytree_with_keys(
-    _Buffers, _split, lambda names, values: dict(zip(names, values, strict=True))
-)
+def _join(names: Any, values: Any) -> Any:
+    """A plain dict, so that a step which is fed its own result compiles once."""
+    return dict(zip(names, values, strict=True))
+
+
+jax.tree_util.register_pytree_with_keys(_Buffers, _split, _join)
 
 
 class TensorDicts:
@@ -35,6 +37,8 @@ class TensorDicts:
     `params` must be a plain dict to match optimizer state and shardings as a pytree, so it can't
     report writes. They are found by comparing it with a copy.
     """
+
+    _copy: Tensors
 
     def __init__(self, model: torch.nn.Module, merge_ties: bool) -> None:
         self._model, self.merge_ties = model, merge_ties

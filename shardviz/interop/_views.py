@@ -43,7 +43,7 @@ def call_torch(torch_func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 def jax_view_elem(v: Any) -> Any:
     """`jax_view` of one value that is not a container."""
     if isinstance(v, torch.Tensor):
-        return v.jax() if is_on_jax(v) else _from_host(v)
+        return array_of(v) if is_on_jax(v) else _from_host(v)
     if isinstance(v, torch.dtype):
         return jax_dtype(v)
     if isinstance(v, _JaxFunction):
