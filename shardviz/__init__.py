@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     from shardviz._api.layout import load as load
     from shardviz._api.show import show as show
     from shardviz._place.devices import ensure_devices as ensure_devices
+    from shardviz._place.inplace import keep_sharding as keep_sharding
     from shardviz._place.mesh import Mesh as Mesh
+    from shardviz._place.parallel import ParallelSharder as ParallelSharder
+    from shardviz._place.sharders import RuleSharder as RuleSharder
     from shardviz._place.sharders import SingleAxisSharder as SingleAxisSharder
     from shardviz._records.errors import ShardingError as ShardingError
     from shardviz._records.tensor import TensorLayout as TensorLayout
@@ -27,10 +30,13 @@ __version__ = "0.1.0"
 _HOMES = {
     "Layout": "_api.layout",
     "Mesh": "_place.mesh",
+    "ParallelSharder": "_place.parallel",
+    "RuleSharder": "_place.sharders",
     "ShardingError": "_records.errors",
     "SingleAxisSharder": "_place.sharders",
     "TensorLayout": "_records.tensor",
     "ensure_devices": "_place.devices",
+    "keep_sharding": "_place.inplace",
     "layout": "_api.layout",
     "load": "_api.layout",
     "show": "_api.show",
@@ -41,6 +47,8 @@ torchax_import.install()
 
 
 def __getattr__(name: str) -> Any:
+    if name == "interop":
+        return import_module("shardviz.interop")
     if name not in _HOMES:
         raise AttributeError(f"module 'shardviz' has no attribute {name!r}")
     return getattr(import_module(f"shardviz.{_HOMES[name]}"), name)

@@ -30,10 +30,9 @@ def show(obj: Any, *, match: Match | None = None, title: str | None = None) -> N
         return
 
     from shardviz._read.compiled import when_compiled
-    from shardviz._read.objects import find, snapshot_of
+    from shardviz._read.objects import inspect
 
-    found = find(obj)
-    snapshot = snapshot_of(obj, found)
+    found, _, snapshot = inspect(obj)
     if match is not None:
         snapshot = snapshot.matching(match)
         kept = {tensor.name for tensor in snapshot.tensors}

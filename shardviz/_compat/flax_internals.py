@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+from jax.sharding import PartitionSpec
+
 
 def _is_instance(value: Any, module: str, *names: str) -> bool:
     loaded = sys.modules.get(module)
@@ -37,3 +39,31 @@ def set_nnx_value(variable: Any, value: Any) -> None:
         variable.set_raw_value(value)
     else:
         variable.raw_value = value
+
+
+def nnx_annotation(variable: Any) -> tuple[Any, ...] | None:
+    """The mesh axes that a variable declares. Flax has kept them under three names."""
+    metadata = variable.get_metadata()
+    keys = ("out_sharding", "sharding_names", "sharding")
+    names = next((metadata[key] for key in keys if metadata.get(key) is not None), None)
+    names = getattr(names, "spec", names)
+    if not isinstance(names, tuple | list | PartitionSpec):
+        return None
+    rules = (*_logical_rules(), *(metadata.get("sharding_rules") or ()))
+    return _mesh_axes(names, rules)
+
+
+def linen_annotation(box: Any) -> tuple[Any, ...]:
+    return _mesh_axes(box.names, getattr(box, "rules", None) or _logical_rules())
+
+
+def _logical_rules() -> Any:
+    from flax.core.spmd import get_logical_axis_rules
+
+    return get_logical_axis_rules()
+
+
+def _mesh_axes(names: Any, rules: Any) -> tuple[Any, ...]:
+    """Logical names become the mesh axes that the first rule for each gives."""
+    axes = dict(reversed(rules))
+    return tuple(axes.get(name, name) if isinstance(name, str) else name for name in names)

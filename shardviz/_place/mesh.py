@@ -1,7 +1,9 @@
 """A device mesh that puts models on itself."""
 
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import jax
@@ -9,8 +11,9 @@ from jax.sharding import AxisType
 
 from shardviz._place import models
 from shardviz._place.devices import mesh_devices
-from shardviz._place.sharders import SingleAxisSharder
+from shardviz._place.sharders import Annotated, SingleAxisSharder, default_sharder
 from shardviz._place.specs import Sharder
+from shardviz._read.checkpoints import open_checkpoint
 from shardviz._records.mesh_sizes import axis_sizes
 
 Model = TypeVar("Model")
@@ -22,8 +25,8 @@ class Mesh:
     Args:
         jax_mesh: A `jax.sharding.Mesh`, or axis sizes such as `{"data": 2, "model": 4}`, which
             give a mesh of Auto axes.
-        sharder: A callable `(name, shapedtype) -> PartitionSpec`. A mesh of one axis defaults to
-            a SingleAxisSharder over it.
+        sharder: A callable `(name, shapedtype) -> PartitionSpec`. Without one, Flax annotations
+            are followed, and a mesh of one axis has a SingleAxisSharder for the rest.
 
     Example:
         model = sv.Mesh.fsdp_mesh().shard_model(model)
@@ -35,8 +38,6 @@ class Mesh:
         self, jax_mesh: jax.sharding.Mesh | Mapping[str, int], sharder: Sharder | None = None
     ) -> None:
         self.jax_mesh = jax_mesh if isinstance(jax_mesh, jax.sharding.Mesh) else _make(jax_mesh)
-        if sharder is None and len(self.jax_mesh.axis_names) == 1:
-            sharder = SingleAxisSharder(self.jax_mesh.axis_names[0], self.jax_mesh.size)
         self._sharder = None if sharder is None else _callable(sharder)
 
     @classmethod
@@ -53,15 +54,79 @@ class Mesh:
         """
         return models.shard_model(model, self.jax_mesh, self._choose(override_sharder))
 
+    def initialize_model_sharded(
+        self,
+        model_class: Callable[..., Model],
+        init_args: Sequence[Any] = (),
+        init_kwargs: Mapping[str, Any] | None = None,
+        override_sharder: Sharder | None = None,
+        *,
+        seed: int | None = None,
+    ) -> Model:
+        """Makes a torch model directly in its shards, so that no tensor ever exists whole.
+
+        The same `seed` gives the same weights on any mesh. Without one, it follows
+        `torch.manual_seed`.
+        """
+        from shardviz._place.init import initialize
+
+        build = partial(model_class, *init_args, **(init_kwargs or {}))
+        return initialize(build, self.jax_mesh, self._choose(override_sharder), seed)
+
+    def initialize_flax_sharded(
+        self,
+        flax_module: Any,
+        sample_args: Sequence[Any],
+        sample_kwargs: Mapping[str, Any] | None = None,
+        override_sharder: Sharder | None = None,
+        *,
+        seed: int | None = None,
+    ) -> Any:
+        """Makes a linen module's variables in their shards, and returns it as a torch module.
+
+        The module's own partitioning annotations come before the mesh's sharder, and
+        `override_sharder` before both. Names are as in "params.Dense_0.kernel".
+        """
+        from shardviz._place.flax_modules import initialize
+
+        sharder = self._choose(override_sharder)
+        if sharder is self._sharder and override_sharder is None:
+            sharder = Annotated(sharder)
+        return initialize(flax_module, sample_args, sample_kwargs, self.jax_mesh, sharder, seed)
+
+    def load_pretrained(
+        self,
+        name_or_folder: str | os.PathLike[str],
+        model_class: Any = None,
+        override_sharder: Sharder | None = None,
+        *,
+        dtype: Any = None,
+        revision: str | None = None,
+        progress: bool = True,
+        **config: Any,
+    ) -> Any:
+        """Reads a safetensors checkpoint slice by slice into shards, and returns the model.
+
+        Args:
+            name_or_folder: A Hugging Face name, a folder, or a safetensors file or index.
+            model_class: A transformers class, or any callable that builds the torch module.
+                By default, the architecture that config.json names.
+            override_sharder: Used in place of the mesh's sharder.
+            dtype: Floating-point weights are cast to it. By default they stay as stored.
+            revision: A branch, tag or commit on the hub.
+            progress: Whether to show a progress bar.
+            config: Overrides of config.json, such as `attn_implementation="eager"`.
+        """
+        from shardviz._place.pretrained import load
+
+        checkpoint = open_checkpoint(name_or_folder, revision)
+        sharder = self._choose(override_sharder)
+        return load(checkpoint, model_class, config, self.jax_mesh, sharder, dtype, progress)
+
     def _choose(self, override: Sharder | None) -> Sharder:
         if override is not None:
             return _callable(override)
-        if self._sharder is None:
-            raise ValueError(
-                f"{self} has several axes and no sharder. Pass one to Mesh(..., sharder) or as "
-                "override_sharder, such as ParallelSharder or RuleSharder."
-            )
-        return self._sharder
+        return default_sharder(self.jax_mesh.shape) if self._sharder is None else self._sharder
 
     def __repr__(self) -> str:
         sharder = "" if self._sharder is None else f", {self._sharder!r}"

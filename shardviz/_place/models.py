@@ -1,7 +1,7 @@
 """Moves all the tensors of a module or pytree into shards."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,25 +11,43 @@ from shardviz._place import arrays
 from shardviz._place.specs import Sharder, assign, partition_spec
 from shardviz._read.jax_arrays import read_mesh
 from shardviz._read.leaves import is_module, is_torch
-from shardviz._read.objects import Found, find
+from shardviz._read.objects import Found, Reading, inspect
 from shardviz._records import words
 from shardviz._records.errors import ShardingError
 from shardviz._records.placement import DELETED, META
+from shardviz._records.tensor import TensorLayout
 
 
 def shardings_for(
     model: Any, found: Sequence[Found], mesh: Mesh, sharder: Sharder
 ) -> list[NamedSharding]:
-    placed = assign(model, [tensor.layout for tensor in found], read_mesh(mesh), sharder)
-    return [NamedSharding(mesh, partition_spec(tensor.placement.spec)) for tensor in placed]
+    return destinations(inspect(model), mesh, sharder).shardings
+
+
+class Destinations(NamedTuple):
+    """Where a sharder sends each tensor that was found in a model."""
+
+    found: list[Found]
+    placed: list[TensorLayout]
+    shardings: list[NamedSharding]
+
+    def install(self, model: Any, new_arrays: Iterable[Any]) -> Any:
+        found = [
+            Found(layout, old.leaves) for layout, old in zip(self.placed, self.found, strict=True)
+        ]
+        return install(model, found, new_arrays)
+
+
+def destinations(reading: Reading, mesh: Mesh, sharder: Sharder) -> Destinations:
+    placed = assign(reading.facts, reading.snapshot.tensors, read_mesh(mesh), sharder)
+    shardings = [NamedSharding(mesh, partition_spec(t.placement.spec)) for t in placed]
+    return Destinations(reading.found, placed, shardings)
 
 
 def shard_model(model: Any, mesh: Mesh, sharder: Sharder) -> Any:
-    found = find(model)
-    shardings = shardings_for(model, found, mesh, sharder)
-    sources = _sources(model, found)
-    moved = [arrays.move(*pair) for pair in zip(sources, shardings, strict=True)]
-    return install(model, found, moved)
+    to = destinations(inspect(model), mesh, sharder)
+    moved = list(map(arrays.move, _sources(model, to.found), to.shardings))
+    return to.install(model, moved)
 
 
 def _sources(model: Any, found: list[Found]) -> list[Any]:
@@ -73,9 +91,10 @@ def install(model: Any, found: Iterable[Found], new_arrays: Iterable[Any]) -> An
         owned = [leaf for leaf in tensor.leaves if leaf.put]
         new = array
         if is_torch(tensor.value):
-            from shardviz._place.torch_tensors import replacement
+            from shardviz._place.torch_tensors import record_note, replacement
 
             new = replacement((owned or tensor.leaves)[0].value, array, in_place=bool(owned))
+            record_note(new, tensor.layout)
         for leaf in tensor.leaves:
             if leaf.put:
                 leaf.put(new)

@@ -10,19 +10,18 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from shardviz._read.model_facts import ModelFacts
 from shardviz._records import words
 from shardviz._records.errors import ShardingError
 from shardviz._records.placement import DeviceMesh, Placement, Spec, full_spec, spec_code
 from shardviz._records.tensor import TensorLayout
-
-Sharder = Callable[[str, Any], PartitionSpec]
 
 
 @dataclass(frozen=True)
 class Target:
     """What is being sharded, for a sharder that needs more than one name and shape."""
 
-    model: Any
+    facts: ModelFacts
     tensors: Sequence[TensorLayout]
     axis_sizes: Mapping[str, int]
 
@@ -38,11 +37,14 @@ class ModelSharder(Protocol):
     def _for_target(self, target: Target) -> Callable[[TensorLayout], Choice]: ...
 
 
+Sharder = Callable[[str, Any], PartitionSpec] | ModelSharder
+
+
 def assign(
-    model: Any, tensors: Sequence[TensorLayout], mesh: DeviceMesh, sharder: Sharder
+    facts: ModelFacts, tensors: Sequence[TensorLayout], mesh: DeviceMesh, sharder: Sharder
 ) -> list[TensorLayout]:
     """The tensors as the sharder would place them, or one error that names all at fault."""
-    choose = _chooser(sharder, Target(model, tensors, mesh.sizes))
+    choose = chooser(sharder, Target(facts, tensors, mesh.sizes))
 
     @cache
     def place(spec: PartitionSpec, shape: tuple[int, ...]) -> Placement:
@@ -78,7 +80,7 @@ def unshardable(name: str, shape: Sequence[int], cause: str) -> ShardingError:
     return ShardingError(f"{_describe(name, shape)}: {cause}")
 
 
-def _chooser(sharder: Sharder, target: Target) -> Callable[[TensorLayout], Choice]:
+def chooser(sharder: Sharder, target: Target) -> Callable[[TensorLayout], Choice]:
     if isinstance(sharder, ModelSharder):
         return sharder._for_target(target)
     return lambda tensor: Choice(sharder(tensor.name, shapedtype(tensor.shape, tensor.dtype)))

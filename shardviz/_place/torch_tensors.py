@@ -8,6 +8,8 @@ import torch
 import torchax
 
 from shardviz._compat import torch_internals
+from shardviz._read.torch_tensors import NOTE_ATTRIBUTE
+from shardviz._records.tensor import TensorLayout
 
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16}
 
@@ -44,3 +46,10 @@ def replacement(original: Any, array: jax.Array, in_place: bool = False) -> Any:
     if not is_on_jax(original):
         vars(tensor).update(vars(original))
     return tensor
+
+
+def record_note(tensor: Any, layout: TensorLayout) -> None:
+    """Keeps the sharder's reason with the tensor, where `show` will find it."""
+    vars(tensor).pop(NOTE_ATTRIBUTE, None)
+    if layout.note:
+        vars(tensor)[NOTE_ATTRIBUTE] = (layout.placement, layout.note)

@@ -26,6 +26,8 @@ class Node(NamedTuple):
     kind: str = ""
     put: Callable[[Any], None] | None = None
     """Replaces the value, if a mutable module owns it."""
+    annotation: Any = None
+    """The entries of the PartitionSpec that Flax declares for it."""
 
     def child(self, key: object, value: Any, put: Callable[[Any], None] | None = None) -> "Node":
         return Node(f"{self.name}.{key}" if self.name else str(key), value, self.kind, put)
@@ -44,8 +46,11 @@ def is_module(value: Any) -> bool:
     return is_torch(value, "Module") or flax_internals.is_nnx_object(value)
 
 
-def leaves(obj: Any) -> list[Node]:
-    """Every tensor under every name that reaches it, in model order."""
+def leaves(obj: Any, modules: dict[str, Any] | None = None) -> list[Node]:
+    """Every tensor under every name that reaches it, in model order.
+
+    The torch and NNX modules met on the way are added to `modules`.
+    """
     found: list[Node] = []
     # The stack is explicit, so that depth is no limit; `ancestors` breaks reference cycles.
     stack: list[tuple[Any, Iterator[Node]]] = [(None, iter([Node("", obj)]))]
@@ -63,6 +68,8 @@ def leaves(obj: Any) -> list[Node]:
             if len(found) > MAX_TENSORS:
                 break
         else:
+            if modules is not None and is_module(node.value):
+                modules[node.name] = node.value
             ancestors.add(id(node.value))
             stack.append((node.value, iter(_children(node))))
     raise ValueError(
@@ -80,15 +87,23 @@ def _children(node: Node) -> Iterable[Node]:
     if flax_internals.is_nnx_variable(value):
         kind = "parameter" if isinstance(value, sys.modules["flax.nnx"].Param) else node.kind
         put = partial(flax_internals.set_nnx_value, value)
-        return [Node(node.name, flax_internals.nnx_value(value), kind, put)]
+        annotation = flax_internals.nnx_annotation(value)
+        return [Node(node.name, flax_internals.nnx_value(value), kind, put, annotation)]
     if flax_internals.is_nnx_object(value):
         return (
             node.child(key, vars(value)[key], partial(vars(value).__setitem__, key))
             for key in flax_internals.nnx_attributes(value)
         )
     if flax_internals.is_linen_box(value):
-        return [node._replace(value=value.value, put=None)]
+        annotation = flax_internals.linen_annotation(value)
+        return [node._replace(value=value.value, put=None, annotation=annotation)]
+    if _is_optimizer_state(value):
+        node = node._replace(kind="optimizer state")
     return _container_children(node)
+
+
+def _is_optimizer_state(value: Any) -> bool:
+    return type(value).__module__.startswith("optax.")
 
 
 def _container_children(node: Node) -> Iterable[Node]:

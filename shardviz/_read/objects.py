@@ -2,11 +2,15 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 from shardviz._read.jax_arrays import read_array
 from shardviz._read.leaves import Node, is_tensor, is_torch, leaves
+from shardviz._read.model_facts import ModelFacts, model_facts
+from shardviz._read.roles import with_model_facts
 from shardviz._records.bulk import collector_paused
+from shardviz._records.placement import full_spec
 from shardviz._records.snapshot import Snapshot
 from shardviz._records.tensor import TensorLayout
 
@@ -22,40 +26,63 @@ class Found(NamedTuple):
         return self.leaves[0].value
 
 
+class Reading(NamedTuple):
+    found: list[Found]
+    facts: ModelFacts
+    snapshot: Snapshot
+
+
 def read(obj: Any) -> Snapshot:
-    return snapshot_of(obj, find(obj))
+    return inspect(obj).snapshot
 
 
-def snapshot_of(obj: Any, found: list[Found]) -> Snapshot:
-    return Snapshot(_title(obj), tuple(tensor.layout for tensor in found))
+def find(obj: Any) -> list[Found]:
+    """The distinct tensors of an object, in model order."""
+    return inspect(obj).found
 
 
 @collector_paused()
-def find(obj: Any) -> list[Found]:
-    """The distinct tensors of an object, in model order."""
-    nodes = _uniquely_named(leaves(obj))
+def inspect(obj: Any) -> Reading:
+    modules: dict[str, Any] = {}
+    nodes = _uniquely_named(leaves(obj, modules))
     if not nodes:
         raise ValueError(f"Found no tensors in this {type(obj).__name__}. {_advice(obj)}")
-    torch_ids = {id(node.value) for node in nodes if is_torch(node.value)}
-    if torch_ids:
-        from shardviz._read.torch_tensors import identity, read_tensor
+    groups = _tied_groups(nodes)
+    facts = model_facts(modules)
+    tensors = with_model_facts([_layout(group) for group in groups], facts)
+    found = list(map(Found, tensors, groups))
+    return Reading(found, facts, Snapshot(_title(obj), tuple(tensors)))
 
-    tied: dict[Hashable, list[Node]] = {}
+
+def _tied_groups(nodes: list[Node]) -> list[list[Node]]:
     owned = {id(node.value) for node in nodes if node.put}
+    groups: dict[Hashable, list[Node]] = {}
     for node in nodes:
-        key = id(node.value)
-        tied.setdefault(identity(node.value, key in owned) if key in torch_ids else key, []).append(
-            node
-        )
-    found = []
-    for group in tied.values():
-        first = group[0]
-        reader = read_tensor if id(first.value) in torch_ids else read_array
-        layout = reader(first.name, first.value, first.kind)
-        if len(group) > 1:
-            layout = replace(layout, aliases=tuple(node.name for node in group[1:]))
-        found.append(Found(layout, group))
-    return found
+        key: Hashable = id(node.value)
+        if is_torch(node.value):
+            key = _torch_reader().identity(node.value, key in owned)
+        groups.setdefault(key, []).append(node)
+    return list(groups.values())
+
+
+def _layout(group: list[Node]) -> TensorLayout:
+    first = group[0]
+    reader = _torch_reader().read_tensor if is_torch(first.value) else read_array
+    layout = reader(first.name, first.value, first.kind)
+    if len(group) > 1:
+        layout = replace(layout, aliases=tuple(node.name for node in group[1:]))
+    if first.annotation is not None:
+        spec = full_spec(first.annotation, len(layout.shape))
+        layout = replace(layout, annotation=tuple(tuple(map(str, axes)) for axes in spec))
+    return layout
+
+
+@cache
+def _torch_reader() -> Any:
+    """Loaded only once a torch tensor has been met, so that JAX-only use never imports torch."""
+    from shardviz._read import torch_tensors
+
+    return torch_tensors
 
 
 def _uniquely_named(nodes: list[Node]) -> list[Node]:

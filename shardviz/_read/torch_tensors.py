@@ -15,10 +15,15 @@ from shardviz._records import words
 from shardviz._records.placement import HOST, META, Placement
 from shardviz._records.tensor import TensorLayout
 
+NOTE_ATTRIBUTE = "_shardviz_note"
+"""Holds a sharder's reason for a placement. It counts only while that placement lasts."""
+
 
 def read_tensor(name: str, tensor: Any, kind: str = "") -> TensorLayout:
     if torch_internals.is_torchax_tensor(tensor):
-        return read_array(name, tensor.jax(), kind)
+        layout = read_array(name, tensor.jax(), kind)
+        placement, note = vars(tensor).get(NOTE_ATTRIBUTE, (None, ""))
+        return replace(layout, note=note) if placement == layout.placement else layout
     if torch_internals.is_torchax_view(tensor):
         # A view's own .jax() would compute a new array, so its source is sliced on paper.
         source = layout = read_array(name, tensor.source_jax(), kind)

@@ -119,7 +119,7 @@ def _decode(hint: Any, value: Any, tables: Tables, where: str) -> Any:
         _require(position < len(tables[hint]), f"{where} refers to a missing entry")
         return tables[hint][position]
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin is types.UnionType:
+    if origin in (types.UnionType, typing.Union):
         return None if value is None else _decode(arguments[0], value, tables, where)
     if origin in (tuple, Sequence):
         _require(isinstance(value, list), f"{where} is not a list")
@@ -160,6 +160,8 @@ def _is_consistent(tensor: TensorLayout) -> bool:
     if rank > MAX_RANK or tensor.nbytes >= 2**63:
         return False
     if tensor.placement.mesh and len(tensor.placement.spec) != rank:
+        return False
+    if tensor.heads and (tensor.heads.dim >= rank or not tensor.heads.count):
         return False
     return not tensor.cuts or (
         len(tensor.cuts) == rank

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardviz._records import words
-from shardviz._records.placement import Placement
+from shardviz._records.placement import Placement, Spec
 
 
 class Tile(NamedTuple):
@@ -17,6 +17,16 @@ class Tile(NamedTuple):
 
     index: tuple[tuple[int, int], ...]  # type: ignore[assignment]
     devices: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Attention heads laid end to end along one dimension."""
+
+    dim: int
+    count: int
+    fused: bool = False
+    """True when all the queries come first, then the keys, then the values."""
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -37,6 +47,11 @@ class TensorLayout:
     """True for a shape that says where it would lie, but has no data."""
     cuts: tuple[tuple[int, ...], ...] = ()
     """Tile boundaries, for a slice that cuts through tiles. Otherwise they follow from the spec."""
+    heads: Heads | None = None
+    annotation: Spec | None = None
+    """The spec that a Flax module declares for it."""
+    lost_tie: str = ""
+    """The tensor that the model's config ties it to, if they are in fact apart."""
 
     @property
     def names(self) -> tuple[str, ...]:

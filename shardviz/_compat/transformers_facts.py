@@ -1,0 +1,20 @@
+"""What a transformers model declares about itself. Nothing here imports transformers."""
+
+import sys
+from typing import Any
+
+
+def is_model(module: Any) -> bool:
+    loaded = sys.modules.get("transformers.modeling_utils")
+    return loaded is not None and issubclass(type(module), loaded.PreTrainedModel)
+
+
+def tp_plan(model: Any) -> dict[str, str]:
+    # The instance's plan, since the config's lacks the prefix, the embedding and the head.
+    return {name: str(style) for name, style in (getattr(model, "tp_plan", None) or {}).items()}
+
+
+def declared_ties(model: Any) -> dict[str, str]:
+    if not getattr(model.config, "tie_word_embeddings", False):
+        return {}
+    return dict(getattr(model, "all_tied_weights_keys", None) or {})

@@ -1,0 +1,30 @@
+"""Data types, as people write them."""
+
+import re
+from typing import Any
+
+ITEMSIZES = {
+    **{"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "complex64": 8, "bool": 1},
+    **{"float8_e4m3fn": 1, "float8_e5m2": 1, "float8_e8m0fnu": 1},
+    **{f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (8, 16, 32, 64)},
+}
+_NICKNAMES = {
+    **{"half": "float16", "float": "float32", "double": "float64", "float8": "float8_e4m3fn"},
+    **{"float8_e4m3": "float8_e4m3fn", "float8_e8m0": "float8_e8m0fnu"},
+}
+_PREFIXES = {"bf": "bfloat", "f": "float", "fp": "float", "i": "int", "u": "uint", "c": "complex"}
+
+
+def dtype_name(dtype: Any) -> str:
+    """NumPy's name for "BF16", "fp32", torch.bfloat16, jnp.float16 and the like."""
+    text = dtype.__name__ if isinstance(dtype, type) else str(dtype)
+    name = "".join(text.lower().split()).rpartition(".")[2]
+    name = re.sub(r"^[a-z]+(?=\d)", lambda start: _PREFIXES.get(start[0], start[0]), name)
+    name = _NICKNAMES.get(name, name)
+    if name not in ITEMSIZES:
+        raise ValueError(f"Unknown dtype {dtype!r}. Try float32, bfloat16, float16, fp8 or int8.")
+    return name
+
+
+def is_float(name: str) -> bool:
+    return "float" in name
