@@ -11,10 +11,21 @@ from typing import TYPE_CHECKING, Any
 from shardviz._compat import torchax_import
 
 if TYPE_CHECKING:
+    from shardviz._api.autodiff import AutodiffTable as AutodiffTable
+    from shardviz._api.autodiff import autodiff as autodiff
+    from shardviz._api.check import check as check
+    from shardviz._api.derivatives import grad as grad
+    from shardviz._api.derivatives import jacfwd as jacfwd
+    from shardviz._api.derivatives import jacrev as jacrev
+    from shardviz._api.derivatives import value_and_grad as value_and_grad
+    from shardviz._api.diff import Diff as Diff
+    from shardviz._api.diff import diff as diff
+    from shardviz._api.diff import watch as watch
     from shardviz._api.layout import Layout as Layout
     from shardviz._api.layout import layout as layout
     from shardviz._api.layout import load as load
     from shardviz._api.show import show as show
+    from shardviz._place.derivatives import shardings_like as shardings_like
     from shardviz._place.devices import ensure_devices as ensure_devices
     from shardviz._place.inplace import keep_sharding as keep_sharding
     from shardviz._place.mesh import Mesh as Mesh
@@ -22,12 +33,16 @@ if TYPE_CHECKING:
     from shardviz._place.sharders import RuleSharder as RuleSharder
     from shardviz._place.sharders import SingleAxisSharder as SingleAxisSharder
     from shardviz._records.errors import ShardingError as ShardingError
+    from shardviz._records.finding import Finding as Finding
     from shardviz._records.tensor import TensorLayout as TensorLayout
 
 __version__ = "0.1.0"
 
 # Each name loads on first use, so that importing shardviz costs nothing.
 _HOMES = {
+    "AutodiffTable": "_api.autodiff",
+    "Diff": "_api.diff",
+    "Finding": "_records.finding",
     "Layout": "_api.layout",
     "Mesh": "_place.mesh",
     "ParallelSharder": "_place.parallel",
@@ -35,11 +50,20 @@ _HOMES = {
     "ShardingError": "_records.errors",
     "SingleAxisSharder": "_place.sharders",
     "TensorLayout": "_records.tensor",
+    "autodiff": "_api.autodiff",
+    "check": "_api.check",
+    "diff": "_api.diff",
     "ensure_devices": "_place.devices",
+    "grad": "_api.derivatives",
+    "jacfwd": "_api.derivatives",
+    "jacrev": "_api.derivatives",
     "keep_sharding": "_place.inplace",
     "layout": "_api.layout",
     "load": "_api.layout",
+    "shardings_like": "_place.derivatives",
     "show": "_api.show",
+    "value_and_grad": "_api.derivatives",
+    "watch": "_api.diff",
 }
 __all__ = list(_HOMES)
 

@@ -7,9 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from shardviz._analysis.findings import findings
 from shardviz._analysis.memory import MemoryUse, memory_use
 from shardviz._api.result import Result
 from shardviz._records import json_format, words
+from shardviz._records.finding import Finding
 from shardviz._records.placement import spec_code
 from shardviz._records.snapshot import Match, Snapshot
 from shardviz._records.tensor import TensorLayout
@@ -69,14 +71,21 @@ class Layout(Result, Mapping[str, TensorLayout]):
     def max_device_nbytes(self) -> int:
         return self._memory.fullest
 
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return findings(self._snapshot)
+
     def records(self) -> list[dict[str, Any]]:
         return [tensor_record(tensor) for tensor in self._snapshot.tensors]
 
     def _page(self) -> Page:
-        return layout_page(self._snapshot)
+        return layout_page(self._snapshot, self.findings)
 
     def _matching(self, match: Match) -> "Layout":
-        return Layout(self._snapshot.matching(match))
+        part = Layout(self._snapshot.matching(match))
+        # Judged as part of the whole, since what is wrong with a tensor depends on the others.
+        part.findings = [f for f in self.findings if any(name in part for name in f.names)]
+        return part
 
     def _formats(self) -> dict[str, Callable[[], str | bytes]]:
         return super()._formats() | {".json": lambda: json_format.dumps(self._snapshot)}

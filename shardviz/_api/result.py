@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from shardviz._records.finding import Finding
 from shardviz._records.snapshot import Match
 from shardviz._views import html
 from shardviz._views.csv_table import csv_table
@@ -25,6 +26,11 @@ class Result(ABC):
     @abstractmethod
     def _matching(self, match: Match) -> "Result":
         """The same result, for only the names that match."""
+
+    @property
+    @abstractmethod
+    def findings(self) -> list[Finding]:
+        """What is wrong or worth knowing, the worst first."""
 
     @abstractmethod
     def records(self) -> list[dict[str, Any]]:

@@ -22,21 +22,19 @@ def show(obj: Any, *, match: Match | None = None, title: str | None = None) -> N
     """
 
     def display_result(result: Result) -> None:
-        page = result._page()
+        page = (result if match is None else result._matching(match))._page()
         display(page if title is None else replace(page, title=str(title)))
 
     if isinstance(obj, Result):
-        display_result(obj if match is None else obj._matching(match))
+        display_result(obj)
         return
 
     from shardviz._read.compiled import when_compiled
     from shardviz._read.objects import inspect
 
-    found, _, snapshot = inspect(obj)
+    found, _, snapshot = inspect(obj, gradients=True)
     if match is not None:
-        snapshot = snapshot.matching(match)
-        kept = {tensor.name for tensor in snapshot.tensors}
-        found = [tensor for tensor in found if tensor.layout.name in kept]
+        snapshot.matching(match)  # raises now, and not in the midst of compiling
     when_compiled(found, lambda tensors: display_result(Layout(replace(snapshot, tensors=tensors))))
 
 

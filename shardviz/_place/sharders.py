@@ -56,7 +56,7 @@ class RuleSharder:
 
     Args:
         rules: Globs of whole names, or compiled regexes to search for, with their specs.
-        default: The spec of a tensor that no rule matches.
+        default: The spec of a tensor that no rule matches. With None, it keeps the spec it has.
 
     After it has sharded a model, `unmatched` lists the rules that decided nothing; each also
     gives a warning.
@@ -66,12 +66,15 @@ class RuleSharder:
     """
 
     def __init__(
-        self, rules: Mapping[Any, PartitionSpec], default: PartitionSpec = _REPLICATED
+        self, rules: Mapping[Any, PartitionSpec], default: PartitionSpec | None = _REPLICATED
     ) -> None:
         self.rules = dict(rules)
         self.default = default
         self.unmatched: list[Any] = []
-        for pattern, spec in [*self.rules.items(), ("default", default)]:
+        for pattern, spec in [
+            *self.rules.items(),
+            ("default", _REPLICATED if default is None else default),
+        ]:
             if not isinstance(pattern, str | re.Pattern) or not isinstance(spec, PartitionSpec):
                 raise TypeError(
                     f"A rule maps a name pattern to a PartitionSpec, not {pattern!r} to {spec!r}."
@@ -81,7 +84,8 @@ class RuleSharder:
         return next((rule for rule in self.rules if any(_fits(n, rule) for n in names)), None)
 
     def __call__(self, name: str, shapedtype: Any) -> PartitionSpec:
-        return self.rules.get(self._rule([name]), self.default)
+        spec = self.rules.get(self._rule([name]), self.default)
+        return _REPLICATED if spec is None else spec
 
     def _for_target(self, target: Target) -> Callable[[TensorLayout], Choice]:
         chosen = {tensor.name: self._rule(tensor.names) for tensor in target.tensors}
@@ -94,7 +98,14 @@ class RuleSharder:
         self.unmatched = [rule for rule in self.rules if rule not in used | aliased]
         for rule in self.unmatched:
             warnings.warn(_unmatched_message(rule, names), stacklevel=_CALLER)
-        return lambda tensor: Choice(self.rules.get(chosen[tensor.name], self.default))
+
+        def choose(tensor: TensorLayout) -> Choice:
+            spec, mesh = self.rules.get(chosen[tensor.name], self.default), tensor.placement.mesh
+            if spec is None and mesh and mesh.named:
+                return Choice(partition_spec(tensor.placement.spec), tensor.note)
+            return Choice(_REPLICATED if spec is None else spec)
+
+        return choose
 
     def __repr__(self) -> str:
         return f"RuleSharder({self.rules!r}, default={self.default!r})"

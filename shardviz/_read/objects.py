@@ -5,6 +5,9 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
+import jax
+
+from shardviz._compat import jax_internals
 from shardviz._read.jax_arrays import read_array
 from shardviz._read.leaves import Node, is_tensor, is_torch, leaves
 from shardviz._read.model_facts import ModelFacts, model_facts
@@ -33,7 +36,7 @@ class Reading(NamedTuple):
 
 
 def read(obj: Any) -> Snapshot:
-    return inspect(obj).snapshot
+    return inspect(obj, gradients=True).snapshot
 
 
 def find(obj: Any) -> list[Found]:
@@ -42,16 +45,39 @@ def find(obj: Any) -> list[Found]:
 
 
 @collector_paused()
-def inspect(obj: Any) -> Reading:
+def inspect(obj: Any, gradients: bool = False) -> Reading:
     modules: dict[str, Any] = {}
     nodes = _uniquely_named(leaves(obj, modules))
     if not nodes:
         raise ValueError(f"Found no tensors in this {type(obj).__name__}. {_advice(obj)}")
     groups = _tied_groups(nodes)
+    has_torch = any(is_torch(group[0].value) for group in groups)
+    if gradients and has_torch:
+        groups += _gradients(groups)
     facts = model_facts(modules)
     tensors = with_model_facts([_layout(group) for group in groups], facts)
     found = list(map(Found, tensors, groups))
-    return Reading(found, facts, Snapshot(_title(obj), tuple(tensors)))
+    snapshot = Snapshot(_title(obj), tuple(tensors), 0, _idle_devices(tensors), has_torch)
+    return Reading(found, facts, snapshot)
+
+
+def _gradients(groups: list[list[Node]]) -> list[list[Node]]:
+    parameters = (n for n, *_ in groups if n.kind == "parameter" and is_torch(n.value))
+    return [
+        [Node(f"{node.name}.grad", node.value.grad, "gradient")]
+        for node in parameters
+        if node.value.is_leaf and node.value.grad is not None
+    ]
+
+
+def _idle_devices(tensors: list[TensorLayout]) -> int:
+    if any(tensor.placement.device_count > 1 or tensor.abstract for tensor in tensors):
+        return 0
+    used = {t.placement.mesh.devices[0] for t in tensors if t.placement.mesh}
+    if not used or not jax_internals.backend_started():
+        return 0
+    devices = jax.devices("cpu" if min(used)[0] == "cpu" else None)
+    return len({(device.platform, device.id) for device in devices} - used)
 
 
 def _tied_groups(nodes: list[Node]) -> list[list[Node]]:

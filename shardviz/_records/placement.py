@@ -153,6 +153,12 @@ class Placement:
             return (self.memory,)
         return (self.memory, self.mesh.platform, self.splits, self.holders.tobytes())
 
+    def lies_as(self, other: Placement) -> bool:
+        """Like equal locations, but a planned mesh, which has no platform, matches any."""
+        if self.mesh and other.mesh and not (self.mesh.platform and other.mesh.platform):
+            return (self.memory, self.location[2:]) == (other.memory, other.location[2:])
+        return self.location == other.location
+
     def __str__(self) -> str:
         if self.mesh is None:
             return OFF_DEVICE[self.memory]

@@ -5,11 +5,12 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shardviz._records import words
-from shardviz._records.placement import DeviceMesh
+from shardviz._records.placement import DeviceMesh, Placement
 from shardviz._records.tensor import TensorLayout
 
 MAX_TENSORS = 300_000
@@ -23,11 +24,26 @@ class Snapshot:
     tensors: tuple[TensorLayout, ...]
     hidden: int = 0
     """How many more tensors the object has, which a `match` left out."""
+    idle_devices: int = 0
+    """How many devices stand empty, when nothing spans more than one."""
+    torch: bool = False
 
     @cached_property
     def by_name(self) -> dict[str, TensorLayout]:
         """Each tensor under each of its names."""
         return {name: tensor for tensor in self.tensors for name in tensor.names}
+
+    @cached_property
+    def by_placement(self) -> dict[Placement, list[TensorLayout]]:
+        groups: dict[Placement, list[TensorLayout]] = {}
+        for tensor in self.tensors:
+            groups.setdefault(tensor.placement, []).append(tensor)
+        return groups
+
+    def where(self, test: Callable[[Placement], bool]) -> list[TensorLayout]:
+        return [
+            t for placement, group in self.by_placement.items() if test(placement) for t in group
+        ]
 
     @cached_property
     def nbytes(self) -> int:
@@ -37,9 +53,9 @@ class Snapshot:
     def meshes(self) -> list[DeviceMesh]:
         """The meshes in use. The first is the main one: several devices, named, most bytes."""
         held: Counter[DeviceMesh] = Counter()
-        for tensor in self.tensors:
-            if tensor.placement.mesh:
-                held[tensor.placement.mesh] += tensor.nbytes
+        for placement, group in self.by_placement.items():
+            if placement.mesh:
+                held[placement.mesh] += sum(tensor.nbytes for tensor in group)
         return sorted(held, key=lambda mesh: (len(mesh) == 1, not mesh.named, -held[mesh]))
 
     def matching(self, match: Match) -> Snapshot:

@@ -78,6 +78,11 @@ class TensorLayout:
         return math.prod(self.shard_shape) * self.itemsize
 
     @property
+    def device_share(self) -> int:
+        """The device memory that it takes where it takes most."""
+        return self.shard_nbytes if self.placement.memory == "device" else 0
+
+    @property
     def copies(self) -> int:
         """How many times each element is stored: 0 for a meta or deleted tensor."""
         return self.placement.copies

@@ -12,6 +12,10 @@ def size(nbytes: float) -> str:
     return f"{nbytes:.{1 if power else 0}f} {_UNITS[power]}"
 
 
+def change(nbytes: int) -> str:
+    return f"{'−' if nbytes < 0 else '+'}{size(abs(nbytes))}" if nbytes else "±0"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

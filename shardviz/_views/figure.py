@@ -17,7 +17,19 @@ from shardviz._views.drawing import (
     on_top,
     to_figure,
 )
-from shardviz._views.page import Bar, Beside, Block, Cell, Grid, Line, Page, Span, Stack, Table
+from shardviz._views.page import (
+    Bar,
+    Beside,
+    Block,
+    Cell,
+    Grid,
+    Line,
+    Notice,
+    Page,
+    Span,
+    Stack,
+    Table,
+)
 
 _MUTED = Font(8, "#666d78")
 _FONTS = {
@@ -31,6 +43,7 @@ _FONTS = {
     "good": Font(7.5, "#1c5e2e"),
 }
 _CHIPS = {"axis": "#e9ebef", "warning": "#fdebc8", "note": "#dfeaf8", "good": "#dcf1e1"}
+_SEVERITY_COLORS = {"error": "#d9453a", "warning": "#e08a00", "note": "#8fa1ba"}
 _WIDTH = 640
 _SMALL_WIDTH = 84
 _BAR_WIDTH = 44
@@ -61,6 +74,11 @@ def _block(block: Block) -> Box:
             parts = [fill(max(0.5, share * _BAR_WIDTH), 7, color) for share, color in block.parts]
             track = arrange([(0, 0, fill(_BAR_WIDTH, 7, "#f1f2f4")), (0, 0, beside(parts))])
             return beside([track, label(block.text, Font())], 4, centered=True)
+        case Notice():
+            headline = Line.of(Span(block.headline, "strong"), block.detail)
+            fix = Line.of(Span("Fix", "muted"), Span(block.fix, "code"))
+            body = below([_block(headline), _block(fix)], 2)
+            return beside([fill(2, body.height, _SEVERITY_COLORS[block.severity]), body], 6)
         case Stack():
             return below(map(_block, block.blocks), 3)
         case Beside():
@@ -93,7 +111,8 @@ def _grid(grid: Grid) -> Box:
             size = 8, 8
         else:
             widest = max(text.width for row in texts for text in row) + 10
-            size = max(widest, (200 / across) * (grid.size == "large") / len(grid.panels)), 29
+            tallest = max(text.height for row in texts for text in row) + 9
+            size = max(widest, 200 / across / len(grid.panels) * (grid.size == "large")), tallest
         gap = 0.7 if small or grid.size == "dots" else 1.5
         rows = (
             beside((_cell(cell, text, *size) for cell, text in zip(*pair, strict=True)), gap)
@@ -107,7 +126,8 @@ def _grid(grid: Grid) -> Box:
 
 
 def _cell_text(cell: Cell, font: Font) -> Box:
-    return below([label(cell.label, font), label(cell.caption, Font(7))], centered=True)
+    captions = (label(line, Font(7)) for line in cell.caption.splitlines())
+    return below([label(cell.label, font), *captions], centered=True)
 
 
 def _cell(cell: Cell, text: Box, width: float, height: float) -> Box:

@@ -20,6 +20,7 @@ from shardviz._views.page import (
     Column,
     Grid,
     Line,
+    Notice,
     Page,
     Panel,
     Row,
@@ -87,6 +88,8 @@ def _block(block: Block) -> str:
             return _grid(block)
         case Bar():
             return _bar(block)
+        case Notice():
+            return _notice(block)
         case Stack():
             return f'<div class="sv-stack">{_blocks(block.blocks)}</div>' if block.blocks else ""
         case Beside():
@@ -113,6 +116,15 @@ def _span(span: Span) -> str:
         text = text.replace(".", ".<wbr>")
     tag = _TAGS.get(span.style, "span")
     return f'<{tag} class="sv-{span.style}">{text}</{tag}>'
+
+
+def _notice(notice: Notice) -> str:
+    fix = f'<code class="sv-fix">{_escape(notice.fix)}</code>'
+    return (
+        f'<div class="sv-notice sv-is-{notice.severity}"><b>{_escape(notice.headline)}</b> '
+        f'{_escape(notice.detail)} <small class="sv-muted">{notice.severity}: {notice.code}</small>'
+        f'<br><span class="sv-muted">Fix</span> {fix}</div>'
+    )
 
 
 def _bar(bar: Bar) -> str:
@@ -161,7 +173,7 @@ def _cell(cell: Cell, focusable: bool) -> str:
         style += f";border-top:5px solid {cell.accent}"
     body = _escape(cell.label)
     if cell.caption:
-        body = f"<b>{body}</b><br>{_escape(cell.caption)}"
+        body = "<br>".join([f"<b>{body}</b>", *map(_escape, cell.caption.splitlines())])
     return (
         f'<td style="{style}"{_attribute("class", "sv-hollow" * cell.hollow)}'
         f"{_attribute('data-devices', cell.slots)}{_attribute('title', cell.tooltip)}"
@@ -171,7 +183,9 @@ def _cell(cell: Cell, focusable: bool) -> str:
 
 def _table(table: Table) -> str:
     head = "".join(f"<th{_align(c)}>{_escape(c.title)}</th>" for c in table.columns)
-    parts = [f'<table class="sv-table"><thead><tr>{head}</tr></thead>\n']
+    parts = [
+        f'<table class="sv-table{" sv-compact" * table.compact}"><thead><tr>{head}</tr></thead>\n'
+    ]
     for group in table.groups:
         if group.heading:
             parts.append(

@@ -1,15 +1,19 @@
 """The page for a layout: a summary, memory per device, and a row for each distinct tensor."""
 
+from collections.abc import Sequence
+
 from shardviz._analysis.folding import Fold, fold
 from shardviz._analysis.memory import MemoryUse, memory_use
 from shardviz._records import words
 from shardviz._records.bulk import collector_paused
+from shardviz._records.finding import Finding
 from shardviz._records.placement import spec_code
 from shardviz._records.snapshot import Snapshot
 from shardviz._records.tensor import TensorLayout
 from shardviz._views.grids import GridMaker
 from shardviz._views.legend import Legend
 from shardviz._views.memory_map import memory_map
+from shardviz._views.notices import marks, notices
 from shardviz._views.page import Bar, Beside, Block, Column, Line, Page, Row, Span, Stack, Table
 from shardviz._views.rows import grouped_rows, literal_names, shape_line
 
@@ -26,10 +30,11 @@ _MANY_ROWS = 40
 
 
 @collector_paused()
-def layout_page(snapshot: Snapshot) -> Page:
+def layout_page(snapshot: Snapshot, findings: Sequence[Finding]) -> Page:
     memory = memory_use(snapshot.tensors)
     legend = Legend(snapshot.meshes)
-    blocks = (memory_map(snapshot.meshes, memory, legend), *tensor_table(snapshot, legend))
+    top = Beside((memory_map(snapshot.meshes, memory, legend), notices(findings)))
+    blocks = (top, *tensor_table(snapshot, findings, legend))
     return Page(snapshot.title, _summary(snapshot, memory), blocks)
 
 
@@ -53,9 +58,12 @@ def _summary(snapshot: Snapshot, memory: MemoryUse) -> tuple[str, ...]:
     return tuple(parts)
 
 
-def tensor_table(snapshot: Snapshot, legend: Legend) -> list[Block]:
+def tensor_table(snapshot: Snapshot, findings: Sequence[Finding], legend: Legend) -> list[Block]:
+    marked = marks(findings)
+
     def likeness(t: TensorLayout) -> tuple[object, ...]:
-        return t.shape, t.dtype, t.placement, t.cuts, t.note, t.abstract, len(t.aliases)
+        remarks = t.note, t.annotation, t.abstract, len(t.aliases), marked.get(t.name)
+        return t.shape, t.dtype, t.placement, t.cuts, remarks
 
     sections = fold(snapshot.tensors, likeness)
     folds = [each for section in sections for each in section.folds]
@@ -65,41 +73,48 @@ def tensor_table(snapshot: Snapshot, legend: Legend) -> list[Block]:
     grids = GridMaker(legend, largest_shard, most=4 if coarse else 8)
     lone = len(snapshot.tensors) == 1
 
+    def flags_of(each: Fold[TensorLayout]) -> list[Span]:
+        flags = [Span(_difference(each), "warning"), *marked.get(each.items[0].name, ())]
+        return [flag for flag in flags if flag.text]
+
     def row(each: Fold[TensorLayout], name: str) -> Row:
         tensor, share = each.items[0], _device_share(each)
-        difference = _difference(each)
+        flags = flags_of(each)
+        remarks = (
+            Span(remark, "muted") for remark in (_tie(each), _annotation(tensor), tensor.note)
+        )
         cells = (
-            Line.of(Span(name, "code"), Span(difference, "warning"), Span(_tie(each), "muted")),
+            Line.of(Span(name, "code"), *flags, *remarks),
             grids.small(tensor),
             shape_line(tensor),
             Line.of(f"×{len(each.items):,}" if len(each.items) > 1 else ""),
             Line.of(f"{tensor.copies:,}" if tensor.placement.mesh else "–"),
             Bar(((share / max(1, heaviest), BAR_COLOR),), words.size(share))
-            if _is_on_device(tensor)
+            if tensor.placement.memory == "device"
             else Line.of("–"),
         )
         return Row(
             cells,
             names=literal_names([alias for item in each.items for alias in item.aliases]),
             weight=share if heaviest else tensor.nbytes * len(each.items),
-            flagged=bool(difference),
+            flagged=bool(flags),
             detail=Beside((grids.large(tensor), tensor_facts(tensor))),
             open=lone,
         )
 
     groups, notes = grouped_rows(
-        sections, row, lambda f: (bool(_difference(f)), f.items[0].nbytes * len(f.items))
+        sections, row, lambda f: (bool(flags_of(f)), f.items[0].nbytes * len(f.items))
     )
     return [Table(_COLUMNS, groups, controls=not lone), *notes]
 
 
-def _is_on_device(tensor: TensorLayout) -> bool:
-    return tensor.placement.memory == "device"
-
-
 def _device_share(each: Fold[TensorLayout]) -> int:
-    tensor = each.items[0]
-    return tensor.shard_nbytes * len(each.items) if _is_on_device(tensor) else 0
+    return each.items[0].device_share * len(each.items)
+
+
+def _annotation(tensor: TensorLayout) -> str:
+    differs = tensor.annotation is not None and tensor.annotation != tensor.placement.spec
+    return f"annotated {spec_code(tensor.annotation or ())}" if differs else ""
 
 
 def _difference(each: Fold[TensorLayout]) -> str:
@@ -137,6 +152,4 @@ def tensor_facts(tensor: TensorLayout) -> Stack:
             Line.of(f"{'each' if even else 'largest'} shard {shard}"),
             Line.of(f"{whole}, stored {stored}"),
         ]
-    if tensor.note:
-        lines.append(Line.of(Span(tensor.note, "muted")))
     return Stack(tuple(lines))

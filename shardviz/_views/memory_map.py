@@ -15,42 +15,51 @@ _MAX_DOTS = 256
 _DOTS_ACROSS = 32
 
 
-def memory_map(meshes: list[DeviceMesh], memory: MemoryUse, legend: Legend) -> Block:
+def memory_map(
+    meshes: list[DeviceMesh], memory: MemoryUse, legend: Legend, before: MemoryUse | None = None
+) -> Block:
+    """With `before`, each device also shows how much it has changed since."""
     blocks: list[Block] = []
-    drawn: set[tuple[str, int]] = set()
-    if meshes:
-        main = meshes[0]
-        drawn.update(main.devices)
-        blocks += _mesh_map(main, "memory per device", memory, legend)
     others: dict[str, list[int]] = {}
-    for platform, number in sorted(memory.devices.keys() - drawn):
-        others.setdefault(platform, []).append(number)
+    if meshes:
+        blocks += _mesh_map(meshes[0], "memory per device", memory, legend, before)
+    if len(meshes) > 1:
+        outside = {device for mesh in meshes[1:] for device in mesh.devices} - {*meshes[0].devices}
+        for platform, number in sorted(outside):
+            others.setdefault(platform, []).append(number)
     for platform, ids in others.items():
         mesh = DeviceMesh((("", len(ids)),), ids, platform, named=False)
-        blocks += _mesh_map(mesh, "other devices", memory, legend)
-    if memory.host:
-        blocks.append(Line.of(Span("host memory", "muted"), words.size(memory.host)))
+        blocks += _mesh_map(mesh, "other devices", memory, legend, before)
+    if memory.host or (before and before.host):
+        change = f"({words.change(memory.host - before.host)})" if before else ""
+        blocks.append(Line.of(Span("host memory", "muted"), words.size(memory.host), change))
     return Stack(tuple(blocks))
 
 
-def _mesh_map(mesh: DeviceMesh, heading: str, memory: MemoryUse, legend: Legend) -> list[Block]:
+def _mesh_map(
+    mesh: DeviceMesh, heading: str, memory: MemoryUse, legend: Legend, before: MemoryUse | None
+) -> list[Block]:
     cards = len(mesh) <= _MAX_CARDS
     rows, directions = _arrange(mesh, _CARDS_ACROSS if cards else _DOTS_ACROSS)
-    held = [memory.devices[device] for device in mesh.devices]
+    held = [memory.devices.get(device, 0) for device in mesh.devices]
     by_id, fullest = dict(zip(mesh.ids, held, strict=True)), memory.fullest
     # Devices that are all equally full are drawn warm; only the fullest of unequal ones is hot.
-    ceiling = 0.4 if min(memory.devices.values()) >= 0.99 * fullest else 1
+    ceiling = 0.4 if min(held) >= 0.99 * fullest else 1
 
     def cell(ids: list[int]) -> Cell:
-        nbytes = max(map(by_id.__getitem__, ids))
+        top = max(ids, key=by_id.__getitem__)
+        nbytes = by_id[top]
         name = f"{mesh.platform.upper() or 'device'} {device_label(ids)}"
         size = words.size(nbytes)
+        change = (
+            words.change(nbytes - before.devices.get((mesh.platform, top), 0)) if before else ""
+        )
         fill = (heat_color(ceiling * (nbytes / max(1, fullest)) ** 2),)
         slots = legend.slots(mesh.platform, ids)
         if not cards:
-            return Cell("", fill, tooltip=f"{name}: {size}", slots=slots)
-        accent = legend.color(mesh.platform, ids[0])
-        return Cell(name, fill, size, f"{nbytes:,} bytes", slots, accent)
+            return Cell("", fill, tooltip=f"{name}: {size} {change}".strip(), slots=slots)
+        accent = legend.color(mesh.platform, top)
+        return Cell(name, fill, f"{size}\n{change}".strip(), f"{nbytes:,} bytes", slots, accent)
 
     across = even_bands(len(rows[0]), _DOTS_ACROSS)
     down = even_bands(len(rows), _MAX_DOTS // max(len(across), 16))

@@ -68,6 +68,15 @@ class Bar:
 
 
 @dataclass(frozen=True)
+class Notice:
+    severity: str
+    code: str
+    headline: str
+    detail: str
+    fix: str
+
+
+@dataclass(frozen=True)
 class Stack:
     """Blocks one below another."""
 
@@ -115,9 +124,11 @@ class Table:
     columns: tuple[Column, ...]
     groups: tuple[Group, ...]
     controls: bool = False
+    compact: bool = False
+    """Narrower grids, for a table with many of them across."""
 
 
-Block = Line | Grid | Bar | Stack | Beside | Table
+Block = Line | Grid | Bar | Notice | Stack | Beside | Table
 
 
 @dataclass(frozen=True)

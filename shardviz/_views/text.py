@@ -1,10 +1,11 @@
 """Renders a page for a terminal."""
 
 import itertools
+import textwrap
 import unicodedata
 
 from shardviz._records.words import printable
-from shardviz._views.page import Bar, Beside, Block, Grid, Line, Page, Panel, Stack, Table
+from shardviz._views.page import Bar, Beside, Block, Grid, Line, Notice, Page, Panel, Stack, Table
 
 _MARKUP = {"axis": "[{}]", "warning": "(! {})", "note": "({})", "good": "({})"}
 
@@ -26,6 +27,10 @@ def _block(block: Block) -> list[str]:
             return [_inline(block)] if block.size == "small" else _grid(block)
         case Bar():
             return [block.text]
+        case Notice():
+            message = printable(f"{block.severity} [{block.code}] {block.headline} {block.detail}")
+            wrapped = textwrap.wrap(message, 100, subsequent_indent="  ", break_on_hyphens=False)
+            return [*wrapped, printable(f"  Fix: {block.fix}")]
         case Stack() | Beside():
             return [line for part in block.blocks for line in _block(part)]
         case Table():
@@ -55,7 +60,8 @@ def _grid(grid: Grid) -> list[str]:
 
 
 def _boxes(panel: Panel) -> list[str]:
-    width = max(len(s) for row in panel.rows for c in row for s in (c.label, c.caption)) + 2
+    cells = [[[cell.label, *cell.caption.splitlines()] for cell in row] for row in panel.rows]
+    width = max(len(text) for row in cells for cell in row for text in cell) + 2
     across = len(panel.rows[0])
 
     def rule(left: str, middle: str, right: str) -> str:
@@ -65,10 +71,9 @@ def _boxes(panel: Panel) -> list[str]:
         return "│" + "│".join(s.center(width) for s in texts + [""] * (across - len(texts))) + "│"
 
     lines = [panel.caption] if panel.caption else []
-    for i, row in enumerate(panel.rows):
-        lines += [rule(*"├┼┤") if i else rule(*"┌┬┐"), line([cell.label for cell in row])]
-        if any(cell.caption for cell in row):
-            lines.append(line([cell.caption for cell in row]))
+    for i, row in enumerate(cells):
+        lines.append(rule(*"├┼┤") if i else rule(*"┌┬┐"))
+        lines += [line(list(texts)) for texts in itertools.zip_longest(*row, fillvalue="")]
     return [*lines, rule(*"└┴┘")]
 
 

@@ -1,0 +1,103 @@
+"""Findings about tensors that aren't on the mesh with the rest."""
+
+from collections.abc import Iterator
+
+from shardviz._analysis.findings.declared import followers, like_parameters_fix
+from shardviz._analysis.findings.wording import (
+    RESHARD,
+    finding,
+    is_tiny,
+    severity_of,
+    subject,
+    total,
+)
+from shardviz._analysis.memory import memory_use
+from shardviz._records import words
+from shardviz._records.finding import Finding
+from shardviz._records.placement import DeviceMesh, Placement, device_name
+from shardviz._records.snapshot import Snapshot
+
+_UNEVEN_RATIO = 1.25
+
+
+def without_data(snapshot: Snapshot) -> Iterator[Finding]:
+    if gone := snapshot.where(lambda placement: placement.memory == "deleted"):
+        message = (
+            f"{subject(gone, 'has', 'have')} been deleted ({words.size(total(gone))}). "
+            "A jitted function that donates its arguments deletes them, and returns live ones."
+        )
+        fix = "model = result  # what the donating function returned"
+        yield finding("deleted", "error", gone, total(gone), message, fix)
+    if empty := snapshot.where(lambda placement: placement.memory == "meta"):
+        message = (
+            f"{subject(empty, 'has', 'have')} a shape but no data ({words.size(total(empty))}). "
+            "The model can be planned with sv.plan, but can't run."
+        )
+        fix = "model = mesh.initialize_model_sharded(type(model), init_args)"
+        if not snapshot.torch:
+            fix = "model = jax.jit(init, out_shardings=shardings)()"
+        yield finding("meta", "warning", empty, total(empty), message, fix)
+
+
+def left_behind(snapshot: Snapshot) -> Iterator[Finding]:
+    span = max(map(len, snapshot.meshes), default=0)
+    fix = RESHARD if span > 1 else "model = sv.Mesh.fsdp_mesh().shard_model(model)"
+    alone = snapshot.where(lambda placement: placement.device_count == 1)
+    if alone and span > 1:  # these have a finding of their own
+        paired = {tensor.name for tensor, _ in followers(snapshot)}
+        alone = [tensor for tensor in alone if tensor.name not in paired]
+    if alone and (span > 1 or (snapshot.idle_devices and not all(map(is_tiny, alone)))):
+        devices = sorted({t.placement.mesh.devices[0] for t in alone if t.placement.mesh})
+        where = f"{device_name(devices[0])} alone" if len(devices) == 1 else "one device each"
+        idle = subject(range(snapshot.idle_devices), "holds", "hold", "other device")
+        rest = f"The rest span {span} devices." if span > 1 else f"{idle} nothing."
+        message = f"{subject(alone, 'sits', 'sit')} on {where} ({words.size(total(alone))}). {rest}"
+        is_state = all(tensor.kind == "optimizer state" for tensor in alone)
+        cure = like_parameters_fix("optimizer state", snapshot) if is_state else fix
+        yield finding("one-device", severity_of(alone), alone, total(alone), message, cure)
+    if host := snapshot.where(lambda placement: placement.memory == "host"):
+        rest = "The rest are on devices." if span else "Nothing has been placed on a device."
+        message = f"{subject(host, 'is', 'are')} on the host ({words.size(total(host))}). {rest}"
+        yield finding("on-host", severity_of(host), host, total(host), message, fix)
+
+
+def mixed_meshes(snapshot: Snapshot) -> Iterator[Finding]:
+    if len(snapshot.meshes) < 2:
+        return
+    main = snapshot.meshes[0]
+    if strays := snapshot.where(lambda placement: _is_foreign(placement, main)):
+        other = strays[0].placement.mesh
+        assert other is not None
+        how = ", with other devices or another order" if other.axes == main.axes else ""
+        message = (
+            f"{subject(strays, 'is', 'are')} on another mesh ({words.size(total(strays))}). "
+            f"Most are on {main}, and these on {other}{how}; using them together reshards or fails."
+        )
+        yield finding("mixed-meshes", severity_of(strays), strays, total(strays), message, RESHARD)
+
+
+def _is_foreign(placement: Placement, main: DeviceMesh) -> bool:
+    mesh = placement.mesh
+    if mesh is None or len(mesh) == 1 or mesh == main:
+        return False
+    if not mesh.named:
+        return set(mesh.devices) != set(main.devices)
+    return mesh.devices != main.devices or any(placement.spec)
+
+
+def uneven(snapshot: Snapshot) -> Iterator[Finding]:
+    if len(snapshot.meshes) < 2 and not any(tensor.cuts for tensor in snapshot.tensors):
+        return
+    tensors = [tensor for tensor in snapshot.tensors if not is_tiny(tensor)]
+    held = memory_use(tensors).devices
+    fullest = max(held, key=held.__getitem__, default=None)
+    if fullest is None or held[fullest] <= _UNEVEN_RATIO * min(held.values()):
+        return
+    excess = held[fullest] - sum(held.values()) // len(held)
+    partial = [tensor for tensor in tensors if 0 < tensor.placement.device_count < len(held)]
+    message = (
+        f"{device_name(fullest)} holds {words.size(excess)} more than the average device. It has "
+        f"{words.size(held[fullest])} and the emptiest {words.size(min(held.values()))}, so it "
+        "will run out first."
+    )
+    yield finding("uneven", "warning", partial, excess, message, RESHARD)

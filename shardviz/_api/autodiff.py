@@ -1,0 +1,117 @@
+"""The table of what each transform does to a function's sharding."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from shardviz._api.derivatives import has_torch
+from shardviz._api.layout import Layout
+from shardviz._api.result import Result
+from shardviz._place.transforms import measure
+from shardviz._read.objects import read
+from shardviz._records import words
+from shardviz._records.finding import Finding
+from shardviz._records.outcome import TRANSFORMS, Outcome
+from shardviz._records.snapshot import Match, Snapshot, name_pattern
+from shardviz._records.tensor import TensorLayout
+from shardviz._views.autodiff_page import autodiff_page, short_spec
+from shardviz._views.page import Page
+
+
+class AutodiffTable(Result):
+    """Functions by transforms. `table[label, "grad"]` is where that result lies.
+
+    That is a TensorLayout, or a Layout where the result is a tree of several arrays. For a
+    transform that doesn't apply, it raises KeyError with the reason.
+    """
+
+    __module__ = "shardviz"
+
+    def __init__(
+        self, source: Snapshot, outcomes: dict[str, dict[str, Outcome]], jit: bool
+    ) -> None:
+        self._source, self._outcomes, self._jit = source, outcomes, jit
+
+    def __getitem__(self, key: tuple[str, str]) -> TensorLayout | Layout:
+        label, transform = key
+        if label not in self._outcomes or transform not in TRANSFORMS:
+            raise KeyError(f"Index with one of {list(self._outcomes)}, then one of {TRANSFORMS}.")
+        outcome = self._outcomes[label][transform]
+        if outcome.result is None:
+            raise KeyError(f"{transform} of {label} has no result. {outcome.reason}")
+        tensors = outcome.result.tensors
+        return tensors[0] if len(tensors) == 1 else Layout(outcome.result)
+
+    @property
+    def findings(self) -> list[Finding]:
+        lost = [row for row in self.records() if row["lost"]]
+        if not lost:
+            return []
+        cells = list(dict.fromkeys(f"{row['transform']} of {row['function']}" for row in lost))
+        nbytes = max(row["shard_nbytes"] for row in lost)
+        message = (
+            f"The input's sharding is lost in {words.count(len(cells), 'cell')}. A result that "
+            "doesn't depend on the split input is built whole on every device, up to "
+            f"{words.size(nbytes)} here. See {words.some(cells)}."
+        )
+        fix = "grads = sv.grad(f)(x)  # likewise sv.value_and_grad, sv.jacrev and sv.jacfwd"
+        return [Finding("lost-sharding", "warning", tuple(cells), nbytes, message, fix)]
+
+    def records(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "function": label,
+                "transform": transform,
+                "name": tensor.name if tensor else "",
+                "spec": short_spec(tensor) if tensor else "",
+                "shard_nbytes": tensor.shard_nbytes if tensor else 0,
+                "lost": tensor is not None and tensor.name in outcome.lost,
+                "reason": outcome.reason,
+            }
+            for label, row in self._outcomes.items()
+            for transform, outcome in row.items()
+            for tensor in (outcome.result.tensors if outcome.result else [None])
+        ]
+
+    def _page(self) -> Page:
+        return autodiff_page(self._source, self._outcomes, self.findings, self._jit)
+
+    def _matching(self, match: Match) -> "AutodiffTable":
+        kept = {k: row for k, row in self._outcomes.items() if name_pattern(match).search(k)}
+        if not kept:
+            raise ValueError(f"None of the functions {list(self._outcomes)} matches {match!r}.")
+        return AutodiffTable(self._source, kept, self._jit)
+
+
+def autodiff(
+    fn_or_dict_of_fns: Callable[..., Any] | Mapping[str, Callable[..., Any]],
+    *args: Any,
+    jit: bool = False,
+) -> AutodiffTable:
+    """Draws where results lie under forward, vmap, grad, jacrev, jacfwd, jvp and vjp.
+
+    Derivatives are taken with respect to the first argument. `grad` sums the result first, and
+    `vmap` maps over a new, unsplit first dimension.
+
+    Args:
+        fn_or_dict_of_fns: A JAX or torch function, labelled by its name, or several by label.
+        args: Arrays, torchax tensors or pytrees of them.
+        jit: Whether to run each transform under `jax.jit`.
+    """
+    given = fn_or_dict_of_fns
+    functions = given if isinstance(given, Mapping) else {getattr(given, "__name__", "f"): given}
+    if not args or not functions or not all(map(callable, functions.values())):
+        raise TypeError("autodiff takes a function or a dict of them, then their arguments.")
+    if has_torch(args):
+        from shardviz import interop
+
+        args = interop.jax_view(args)
+        functions = {k: interop.jax_view(lambda *a, f=f: f(*a)) for k, f in functions.items()}
+    meshes = (getattr(getattr(a, "sharding", None), "mesh", None) for a in jax.tree.leaves(args))
+    explicit = next((mesh for mesh in meshes if mesh is not None and mesh.explicit_axes), None)
+    # Under Explicit axes, JAX creates tangents on the current mesh.
+    with jax.set_mesh(explicit) if explicit else contextlib.nullcontext():
+        outcomes = {str(k): measure(f, args[0], args[1:], jit) for k, f in functions.items()}
+    return AutodiffTable(read(args[0]), outcomes, jit)

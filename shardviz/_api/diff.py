@@ -1,0 +1,97 @@
+"""Diff, and the calls that make one."""
+
+import contextlib
+import os
+from types import TracebackType
+from typing import Any, Self
+
+from shardviz._analysis.changes import Change, changes
+from shardviz._api.layout import Layout, layout, load
+from shardviz._api.result import Result
+from shardviz._api.show import show
+from shardviz._records import words
+from shardviz._records.finding import Finding
+from shardviz._records.snapshot import Match, name_pattern
+from shardviz._records.tensor import TensorLayout
+from shardviz._views.diff_page import diff_page
+from shardviz._views.page import Page
+
+
+class Diff(Result):
+    """What changed between two layouts. It is false if nothing did.
+
+    Attributes:
+        changes: Each with `name`, `kind`, `before` and `after`.
+        before: The first Layout.
+        after: The second.
+    """
+
+    __module__ = "shardviz"
+
+    def __init__(self, before: Layout, after: Layout, found: list[Change]) -> None:
+        self.before, self.after, self.changes = before, after, found
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What is wrong afterwards."""
+        return self.after.findings
+
+    def __bool__(self) -> bool:
+        return bool(self.changes)
+
+    def records(self) -> list[dict[str, Any]]:
+        return [
+            {"name": change.name, "change": change.kind}
+            | {"before": _describe(change.before), "after": _describe(change.after)}
+            for change in self.changes
+        ]
+
+    def _page(self) -> Page:
+        return diff_page(self.before._snapshot, self.after._snapshot, self.changes, self.findings)
+
+    def _matching(self, match: Match) -> "Diff":
+        kept = [change for change in self.changes if name_pattern(match).search(change.name)]
+        if self.changes and not kept:
+            raise ValueError(f"None of the {len(self.changes)} changed tensors matches {match!r}.")
+        return Diff(self.before, self.after, kept)
+
+
+def _describe(tensor: TensorLayout | None) -> str:
+    return f"{words.shape(tensor.shape)} {tensor.dtype}, {tensor.placement}" if tensor else ""
+
+
+def diff(before: Any, after: Any) -> Diff:
+    """Compares two models, trees or layouts by where their data lies, not by how specs are spelled.
+
+    Either may be the path of a saved layout.
+    """
+    old, new = (load(x) if isinstance(x, str | os.PathLike) else layout(x) for x in (before, after))
+    return Diff(old, new, changes(old._snapshot, new._snapshot))
+
+
+class watch:
+    """Draws what a block of code did to a model's layout. Afterwards, `diff` holds the result.
+
+    Example:
+        with sv.watch(model) as w:
+            model.load_state_dict(weights)
+    """
+
+    __module__ = "shardviz"
+    diff: Diff
+
+    def __init__(self, obj: Any) -> None:
+        self._obj = obj
+
+    def __enter__(self) -> Self:
+        self._before = layout(self._obj)
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        obj, self._obj = self._obj, None
+        # The block's own error matters more than a model that it left unreadable.
+        with contextlib.suppress(ValueError) if error else contextlib.nullcontext():
+            self.diff = diff(self._before, obj)
+            show(self.diff)

@@ -1,0 +1,96 @@
+"""JAX's derivatives, with results that are split as their inputs are."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.shard_alike import shard_alike
+from jax.sharding import NamedSharding, PartitionSpec
+
+from shardviz._analysis.pairing import Parameters
+from shardviz._compat import jax_internals
+from shardviz._read.leaves import is_torch
+from shardviz._read.objects import find
+
+
+def following_inputs(
+    transform: Callable[..., Any],
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int],
+    has_aux: bool,
+    **options: Any,
+) -> Callable[..., Any]:
+    """`transform(fun)`, where each derivative lies as the input that it is taken against."""
+    transformed = transform(fun, argnums, has_aux=has_aux, **options)
+
+    @functools.wraps(fun)
+    def differentiate(*args: Any, **kwargs: Any) -> Any:
+        result = transformed(*args, **kwargs)
+        inputs = jax.tree.leaves([args[i] for i in jax.tree.leaves(argnums)])
+
+        def follow(derivatives: Any) -> Any:
+            # A Jacobian has the inputs' structure once for each output.
+            leaves, structure = jax.tree.flatten(derivatives)
+            like = (_like(leaf, inputs[i % len(inputs)]) for i, leaf in enumerate(leaves))
+            return jax.tree.unflatten(structure, like)
+
+        if transform is jax.value_and_grad:
+            return result[0], follow(result[1])
+        return (follow(result[0]), result[1]) if has_aux else follow(result)
+
+    return differentiate
+
+
+def _like(derivative: Any, x: Any) -> Any:
+    """The derivative, with its last dimensions split as `x` is."""
+    if not isinstance(x, jax.Array) or derivative.dtype == jax.dtypes.float0:
+        return derivative
+    if isinstance(x, jax.core.Tracer):
+        if not jax_internals.compiler_chooses_layout(x):
+            return derivative
+        return shard_alike(derivative, jnp.broadcast_to(x, derivative.shape))[0]
+    sharding = x.sharding
+    if not isinstance(sharding, NamedSharding):
+        return derivative
+    leading = (None,) * (derivative.ndim - x.ndim)
+    sharding = sharding.update(spec=PartitionSpec(*leading, *sharding.spec))
+    if isinstance(derivative, jax.core.Tracer) and not sharding.mesh.explicit_axes:
+        return jax.lax.with_sharding_constraint(derivative, sharding)
+    return jax.device_put(derivative, sharding)
+
+
+def shardings_like(tree: Any, params: Any) -> Any:
+    """A sharding for each leaf of gradients or optimizer state, to pass as `out_shardings`.
+
+    A leaf gets the sharding of the parameter with its shape whose name ends as its own does. The
+    others, such as Adam's count, are replicated.
+
+    Args:
+        tree: Arrays or shapes, as from `jax.eval_shape(optimizer.init, params)`.
+        params: A sharded tree or model.
+    """
+    known = []
+    for tensor in find(params):
+        if tensor.layout.placement.mesh is None:
+            raise ValueError(
+                f"{tensor.layout.name} has no sharding to follow: it is {tensor.layout.placement}. "
+                "Shard the parameters first, and call shardings_like outside jit."
+            )
+        sharding = (tensor.value.jax() if is_torch(tensor.value) else tensor.value).sharding
+        is_bare = tensor.value is params
+        known += [
+            ("" if is_bare else n, tensor.layout.shape, sharding) for n in tensor.layout.names
+        ]
+    parameters = Parameters(known)
+    widest = max((sharding for *_, sharding in known), key=lambda s: s.num_devices)
+    whole = NamedSharding(widest.mesh, PartitionSpec()) if hasattr(widest, "mesh") else widest
+
+    def sharding_of(path: Any, leaf: Any) -> Any:
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        shape = tuple(getattr(leaf, "shape", ()))
+        unboxed = name.removesuffix(".value").removesuffix(".raw_value")  # Flax's boxes
+        return parameters.owner_of(name, shape) or parameters.owner_of(unboxed, shape) or whole
+
+    return jax.tree.map_with_path(sharding_of, tree)

@@ -1,0 +1,92 @@
+"""The page for a diff: the changed grids side by side, and each device's change in memory."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from shardviz._analysis.changes import Change
+from shardviz._analysis.folding import Fold, fold
+from shardviz._analysis.memory import memory_use
+from shardviz._records import words
+from shardviz._records.finding import Finding
+from shardviz._records.snapshot import Snapshot
+from shardviz._records.tensor import TensorLayout
+from shardviz._views.grids import GridMaker
+from shardviz._views.layout_page import tensor_facts
+from shardviz._views.legend import Legend
+from shardviz._views.memory_map import memory_map
+from shardviz._views.notices import marks, notices
+from shardviz._views.page import Beside, Block, Column, Line, Page, Row, Span, Stack, Table, muted
+from shardviz._views.rows import grouped_rows, shape_line
+
+_COLUMNS = (
+    Column("tensor"),
+    Column("before"),
+    Column("after"),
+    Column("count", numeric=True),
+    Column("per device", numeric=True),
+)
+
+
+def diff_page(
+    before: Snapshot, after: Snapshot, changes: Sequence[Change], findings: Sequence[Finding]
+) -> Page:
+    title = after.title if after.title == before.title else f"{before.title} → {after.title}"
+    if not changes:
+        same = f"No change: {words.count(len(after.tensors), 'tensor')} compared, and none moved."
+        return Page(title, ("no change",), (Line.of(Span(same, "good")), notices(findings, "")))
+    meshes = sorted(dict.fromkeys([*after.meshes, *before.meshes]), key=lambda mesh: -len(mesh))
+    legend = Legend(meshes)
+    was, now = memory_use(before.tensors), memory_use(after.tensors)
+    summary = [f"{count:,} {kind}" for kind, count in Counter(c.kind for c in changes).items()]
+    summary.append(f"fullest device {words.size(was.fullest)} → {words.size(now.fullest)}")
+    top = Beside((memory_map(meshes, now, legend, was), notices(findings)))
+    return Page(title, tuple(summary), (top, *change_table(changes, findings, legend)))
+
+
+def change_table(
+    changes: Sequence[Change], findings: Sequence[Finding], legend: Legend
+) -> list[Block]:
+    marked = marks(findings)
+
+    def likeness(change: Change) -> tuple[object, ...]:
+        sides = (t and (t.shape, t.dtype, t.placement) for t in (change.before, change.after))
+        return change.kind, marked.get(change.name), *sides
+
+    largest = max(t.shard_nbytes for c in changes for t in (c.before, c.after) if t)
+    grids = GridMaker(legend, largest)
+
+    def side(tensor: TensorLayout | None) -> Block:
+        return Beside((grids.small(tensor), shape_line(tensor))) if tensor else muted("absent")
+
+    def detail(when: str, tensor: TensorLayout) -> Block:
+        return Stack((muted(when), grids.large(tensor), tensor_facts(tensor)))
+
+    def row(each: Fold[Change], name: str) -> Row:
+        change = each.items[0]
+        own = marked.get(change.name, ())
+        sides = {"before": change.before, "after": change.after}
+        cells = (
+            Line.of(Span(name, "code"), Span(change.kind, "note"), *own),
+            *map(side, sides.values()),
+            Line.of(f"×{len(each.items):,}" if len(each.items) > 1 else ""),
+            Line.of(words.change(_growth(each))),
+        )
+        return Row(
+            cells,
+            weight=abs(_growth(each)),
+            flagged=bool(own),
+            detail=Beside(tuple(detail(when, tensor) for when, tensor in sides.items() if tensor)),
+            open=len(changes) == 1,
+        )
+
+    sections = fold(changes, likeness)
+    groups, notes = grouped_rows(sections, row, lambda each: (abs(_growth(each)),))
+    return [Table(_COLUMNS, groups, controls=len(changes) > 1), *notes]
+
+
+def _growth(each: Fold[Change]) -> int:
+    """The change in bytes on a device that holds a shard."""
+    change = each.items[0]
+    old = 0 if change.kind == "untied" or not change.before else change.before.device_share
+    new = 0 if change.kind == "tied" or not change.after else change.after.device_share
+    return (new - old) * len(each.items)

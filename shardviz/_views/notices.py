@@ -1,0 +1,27 @@
+"""Findings at the top of a view, and their marks on its rows."""
+
+from collections.abc import Sequence
+
+from shardviz._analysis.findings import LABELS
+from shardviz._records.finding import Finding
+from shardviz._views.page import Block, Line, Notice, Span, Stack
+
+
+def notices(findings: Sequence[Finding], if_healthy: str = "no problems found") -> Block:
+    blocks: list[Block] = []
+    if if_healthy and all(finding.severity == "note" for finding in findings):
+        blocks.append(Line.of(Span(f"✓ {if_healthy}", "good")))
+    for finding in findings:
+        headline, _, detail = finding.message.partition(". ")
+        blocks.append(Notice(finding.severity, finding.code, f"{headline}.", detail, finding.fix))
+    return Stack(tuple(blocks))
+
+
+def marks(findings: Sequence[Finding]) -> dict[str, tuple[Span, ...]]:
+    """The marks of each name."""
+    found: dict[str, tuple[Span, ...]] = {}
+    for finding in findings:
+        mark = Span(LABELS[finding.code], "note" if finding.severity == "note" else "warning")
+        for name in finding.names if mark.text else ():
+            found[name] = (*found.get(name, ()), mark)
+    return found
