@@ -57,3 +57,9 @@ def tile_grid(sharding: jax.sharding.Sharding, ndim: int) -> tuple[list[int], li
     if hlo.is_replicated():
         return [1] * ndim, list(range(sharding.num_devices))
     return list(hlo.tile_assignment_dimensions()[:ndim]), list(hlo.tile_assignment_devices())
+
+
+def compiler_chooses_layout(tracer: Any) -> bool:
+    """False under Explicit axes, where layouts are part of types, and inside shard_map."""
+    mesh = jax.typeof(tracer).sharding.mesh
+    return mesh.empty or bool(mesh.auto_axes and not mesh.manual_axes)
