@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+import torchax
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
@@ -16,8 +17,6 @@ from torch.nn import init
 import shardviz as sv
 from shardviz._place.inplace.windows import Window
 from support import jax_mesh, llama, put
-
-torchax = pytest.importorskip("torchax")
 
 
 def on_jax(tensor, *spec, mesh=None):
@@ -86,7 +85,7 @@ WHOLE = lines("""
     torch.sort(o, 1, out=(w, torch.empty_like(n, dtype=torch.long) if w.is_cpu else n.clone()))
     init.zeros_(w) | init.constant_(w, 2) | init.eye_(w) | w.t_().t_() | w.unsqueeze_(0).squeeze_(0)
     torch._foreach_add_([w, r], [o, o], alpha=2) | torch._foreach_copy_([w], [c])
-    w.copy_(2) | w.resize_(8, 16) | torch.utils.swap_tensors(w, r)
+    torch.linspace(0, 1, 16, out=w[0]) | w.copy_(2) | w.resize_(8, 16) | torch.utils.swap_tensors(w, r)
 """)
 INDEXED = lines("""
     w[:] = o | w[:] = c | w[0] = 1 | w[1:5:2, -3:] = o[:2, :3] | w[..., 2] = r[:, 0] | w[0] = o[:1]

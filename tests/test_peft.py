@@ -3,14 +3,13 @@ import contextlib
 import numpy as np
 import pytest
 import torch
+import torchax
 from peft import LoraConfig, PeftModel, get_peft_model, load_peft_weights
 from peft.utils.hotswap import hotswap_adapter
 from safetensors import SafetensorError
 
 import shardviz as sv
 from support import llama
-
-torchax = pytest.importorskip("torchax")
 
 IDS = torch.arange(12).reshape(2, 6)
 

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from shardviz._compat import jax_internals
+from shardviz._compat.traced_layouts import laid_out_like
 from shardviz._place import arrays
 from shardviz._place.specs import partition_spec
 from shardviz._records.placement import full_spec
@@ -30,7 +30,7 @@ def like(new: Any, old: Any) -> Any:
         # Under other kinds of axes, the layout is part of the type or the value is one shard.
         auto = all(kind == AxisType.Auto for kind in jax.typeof(old).sharding.mesh.axis_types)
         new, tie = jnp.asarray(new), auto and new.shape == old.shape
-        return shard_alike(new, old)[0] if tie else new
+        return laid_out_like(new, old) if tie else new
     sharding = sharding_of(old)
     if sharding is None:
         # Committing it to its one device would stop it from mixing with sharded arrays.

@@ -117,7 +117,9 @@ def compute(op: Any, args: Any, kwargs: Any) -> Any:
 def store(name: str, tensor: Any, result: Any, resizable: bool = False) -> None:
     """Makes `result` the values of `tensor`. An out= tensor is `resizable` if it is empty."""
     old, values = tensor.jax(), array_of(result)
-    if not torch.can_cast(result.dtype, tensor.dtype):
+    with plain_torch():
+        castable = torch.can_cast(result.dtype, tensor.dtype)
+    if not castable:
         raise RuntimeError(
             f"{name} on {aliases.describe(tensor)}: the result type {result.dtype} can't be cast "
             "to it. Use the op that returns a new tensor."
