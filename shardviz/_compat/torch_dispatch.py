@@ -59,6 +59,11 @@ def dataless(cls: Any, like: torch.Tensor) -> Any:
     )
 
 
+def is_refused_subclass(error: RuntimeError) -> bool:
+    """Whether Tensor._make_subclass refused a dataless tensor, as later versions of torch do."""
+    return str(error).startswith("Creating a new Tensor subclass")
+
+
 def share_storage(view: torch.Tensor, source: torch.Tensor) -> None:
     torch._functionalize_unsafe_set(view, source)
 

@@ -41,6 +41,10 @@ def initialize(build: Callable[[], Any], mesh: Mesh, sharder: Sharder, seed: int
                 model = build()
         except Unreproducible as error:
             raise _refusal(f"the constructor: {error}") from error
+        except RuntimeError as error:
+            if not torch_dispatch.is_refused_subclass(error):
+                raise
+            raise _refusal("the constructor makes a lazy or other subclass of Tensor") from error
         if not isinstance(model, torch.nn.Module):
             raise TypeError(
                 f"Expected the constructor to give a torch.nn.Module, not {type(model).__name__}. "

@@ -19,7 +19,7 @@ from shardviz._compat.torch_dispatch import op_name
 from shardviz._place import arrays
 from shardviz._place.init import draws, graph, lowering
 from shardviz._place.init.graph import Draw, Node, Result, View, Write
-from shardviz._place.init.windows import Shape, Window, row_major
+from shardviz._place.init.windows import Shape, Window, row_major, stacked
 from shardviz._place.torch_tensors import jax_dtype
 
 _OWN_POSITION = 0  # the first value of every program
@@ -112,23 +112,22 @@ class Program:
             writes.append(node)
             node = node.base
         value = self._value(node, at)
-        for _, group in itertools.groupby(reversed(writes), _kind_of_value):
-            first, *rest = group
-            inside, where = self._enter(first.window, at)
-            if isinstance(first.value, Draw):
-                # Like draws, such as one for each expert, share a generator: only its key varies.
-                key = self._argument(first.value.key)
-                for write in rest:
-                    assert isinstance(write.value, Draw)
-                    hit, there = self._enter(write.window, at)
-                    key = self._step(_choose_key, (), hit, self._argument(write.value.key), key)
-                    where = self._step(jnp.where, (), hit, there, where)
-                    inside = self._step(jnp.logical_or, (), hit, inside)
-                written = self._draw(first.value, key, where)
-            else:
-                written = self._value(first.value, where)
-            value = self._step(jnp.where, (), inside, written, value)
-            self._values[[first, *rest][-1], at] = value
+        for _, alike in itertools.groupby(reversed(writes), _kind_of_write):
+            group = list(alike)
+            drawn = [write.value for write in group if isinstance(write.value, Draw)]
+            if len(drawn) > 1 and (window := stacked([write.window for write in group])):
+                # A loop of like draws, such as one for each expert, compiles as one.
+                inside, where = self._enter(window, at)
+                keys = self._argument(np.stack([draw.key for draw in drawn], axis=1))
+                key = self._step(_key_of_piece, (drawn[0].size,), keys, where)
+                written = self._draw(drawn[0], key, self._step(_in_piece, (drawn[0].size,), where))
+                value = self._step(jnp.where, (), inside, written, value)
+                self._values[group[-1], at] = value
+                continue
+            for write in group:
+                inside, where = self._enter(write.window, at)
+                value = self._step(jnp.where, (), inside, self._value(write.value, where), value)
+                self._values[write, at] = value
         return value
 
     def _enter(self, window: Window, at: int) -> tuple[int, int]:
@@ -158,9 +157,9 @@ class Program:
         return self._step(_elementwise, (name, strings, common, dtype), *values)
 
 
-def _kind_of_value(write: Write) -> Hashable:
+def _kind_of_write(write: Write) -> Hashable:
     value = write.value
-    return (value.distribution, value.parameters) if isinstance(value, Draw) else write
+    return (value.distribution, value.parameters) if isinstance(value, Draw) else None
 
 
 def _common_dtype(name: str, node: Node, operands: list[Any]) -> Any:
@@ -184,8 +183,12 @@ def _look_up(table: Any, position: Any) -> Any:
     return jnp.take(table, position, mode="clip")
 
 
-def _choose_key(hit: Any, key: Any, other: Any) -> Any:
-    return jnp.where(hit, key[0], other[0]), jnp.where(hit, key[1], other[1])
+def _key_of_piece(size: int, keys: Any, position: Any) -> Any:
+    return [_look_up(words, position // size) for words in keys]
+
+
+def _in_piece(size: int, position: Any) -> Any:
+    return position % size
 
 
 def _sample(distribution: Any, dtype: Any, key: Any, numbers: Any, position: Any) -> Any:

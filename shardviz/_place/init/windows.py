@@ -80,3 +80,13 @@ class Window(NamedTuple):
                 size *= inner
             merged.append((stride, size, step))
         return merged
+
+
+def stacked(windows: list[Window]) -> Window | None:
+    """Several windows as one with a new first dimension, if alike and evenly spaced."""
+    shape, strides, offset = windows[0]
+    gap = windows[1].offset - offset
+    if any(window != (shape, strides, offset + i * gap) for i, window in enumerate(windows)):
+        return None
+    whole = Window((len(windows), *shape), (gap, *strides), offset)
+    return None if whole.overlaps_itself() else whole
