@@ -85,7 +85,8 @@ WHOLE = lines("""
     torch.sort(o, 1, out=(w, torch.empty_like(n, dtype=torch.long) if w.is_cpu else n.clone()))
     init.zeros_(w) | init.constant_(w, 2) | init.eye_(w) | w.t_().t_() | w.unsqueeze_(0).squeeze_(0)
     torch._foreach_add_([w, r], [o, o], alpha=2) | torch._foreach_copy_([w], [c])
-    torch.linspace(0, 1, 16, out=w[0]) | w.copy_(2) | w.resize_(8, 16) | torch.utils.swap_tensors(w, r)
+    torch.linspace(0, 1, 16, out=w[0]) | w.copy_(2) | w.resize_(8, 16)
+    torch.utils.swap_tensors(w, r)
 """)
 INDEXED = lines("""
     w[:] = o | w[:] = c | w[0] = 1 | w[1:5:2, -3:] = o[:2, :3] | w[..., 2] = r[:, 0] | w[0] = o[:1]
@@ -255,7 +256,7 @@ def test_a_seed_gives_the_same_draws_in_any_layout():
     ("kind", "options"),
     [("SGD", {"momentum": 0.9}), ("AdamW", {"amsgrad": True}), ("RMSprop", {}), ("Adagrad", {})],
 )
-def test_torch_optimizers(kind, options, foreach):
+def test_torch_optimizers(kind, options, foreach, monkeypatch):
     def train(names):
         weight = torch.nn.Parameter(names["w"])
         optimizer = getattr(torch.optim, kind)([weight], lr=0.1, foreach=foreach, **options)
@@ -269,6 +270,8 @@ def test_torch_optimizers(kind, options, foreach):
     sharding = names["w"].jax().sharding
     with sv.keep_sharding():
         weight, state = train(names)
+    # Once torchax is imported, torch 2.16's optimizers look for its streams, on CPU tensors too.
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
     np.testing.assert_allclose(values(weight), train(cpu_names())[0], rtol=1e-5)
     assert weight.jax().sharding == sharding
     assert all(len(tensor.jax().devices()) == 8 for tensor in state.values() if tensor.ndim)
