@@ -21,9 +21,11 @@ if TYPE_CHECKING:
     from shardviz._api.diff import Diff as Diff
     from shardviz._api.diff import diff as diff
     from shardviz._api.diff import watch as watch
+    from shardviz._api.explorer.widget import explore as explore
     from shardviz._api.layout import Layout as Layout
     from shardviz._api.layout import layout as layout
     from shardviz._api.layout import load as load
+    from shardviz._api.plan import plan as plan
     from shardviz._api.show import show as show
     from shardviz._place.derivatives import shardings_like as shardings_like
     from shardviz._place.devices import ensure_devices as ensure_devices
@@ -54,12 +56,14 @@ _HOMES = {
     "check": "_api.check",
     "diff": "_api.diff",
     "ensure_devices": "_place.devices",
+    "explore": "_api.explorer.widget",
     "grad": "_api.derivatives",
     "jacfwd": "_api.derivatives",
     "jacrev": "_api.derivatives",
     "keep_sharding": "_place.inplace",
     "layout": "_api.layout",
     "load": "_api.layout",
+    "plan": "_api.plan",
     "shardings_like": "_place.derivatives",
     "show": "_api.show",
     "value_and_grad": "_api.derivatives",

@@ -150,7 +150,7 @@ def test_shardings_like_needs_sharded_parameters():
 def test_fsdp_llama_keeps_every_gradient_and_moment():
     model = sv.Mesh.fsdp_mesh().shard_model(llama())
     params = interop.jax_view(dict(model.named_parameters()))
-    tokens = put((8, 4), mesh=jax_mesh(fsdp=8), dtype=np.int32)
+    tokens = put((8, 32), "fsdp", mesh=jax_mesh(fsdp=8), dtype=np.int32)
 
     @interop.jax_view
     def loss(params, tokens):

@@ -46,7 +46,7 @@ def test_torchax_imports_without_starting_a_backend_or_patching_torch():
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch has the overloads")
 def test_upstream_still_needs_the_import_hook():
     done = subprocess.run(python_command("import torchax"), capture_output=True, text=True)
-    assert "has no overload name" in done.stderr, "remove _compat/torchax_import.py"
+    assert "AttributeError" in done.stderr, "remove _compat/torchax_import.py"
 
 
 def test_every_public_name_loads_and_is_documented():

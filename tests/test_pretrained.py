@@ -12,7 +12,8 @@ from torch import nn
 
 import shardviz as sv
 from shardviz._place import pretrained
-from support import SMOLLM, llama
+from shardviz._read.configs import meta_model
+from support import SMOLLM, llama, llama_config
 
 
 @pytest.fixture
@@ -80,6 +81,10 @@ def test_no_matrix_is_read_whole(mesh, folder, monkeypatch):
     with jax.transfer_guard_device_to_device("disallow_explicit"):
         mesh.load_pretrained(folder)
     assert set(shares) == {1 / 8}
+
+
+def test_the_model_is_built_without_weights(env):
+    assert all(parameter.is_meta for parameter in meta_model(llama_config()).parameters())
 
 
 SMALL = {

@@ -71,6 +71,11 @@ class Layout(Result, Mapping[str, TensorLayout]):
     def max_device_nbytes(self) -> int:
         return self._memory.fullest
 
+    @property
+    def planned(self) -> bool:
+        """True if it says where tensors would lie, not where they do."""
+        return any(tensor.abstract for tensor in self._snapshot.tensors)
+
     @cached_property
     def findings(self) -> list[Finding]:
         return findings(self._snapshot)

@@ -1,7 +1,7 @@
 """Lets torchax 0.0.13 import on torch 2.13 and later.
 
-Its tables name aten overloads that torch has removed. While one of its modules runs, and only for
-look-ups made by torchax itself, a missing overload gives a placeholder that no dispatch ever
+Its tables name aten ops and overloads that torch has removed. While one of its modules runs, and
+only for look-ups made by torchax itself, a missing one gives a placeholder that no dispatch ever
 matches. Nothing here imports torch, and torch is left as it was.
 """
 
@@ -13,9 +13,16 @@ from types import ModuleType
 from typing import Any
 
 
-class _RemovedOverload:
-    def __init__(self, packet: Any, name: str) -> None:
-        self.__name__ = f"{packet.__name__}.{name}"
+class _Removed:
+    """Stands for an op or an overload, and for the overloads of such an op."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __getattr__(self, name: str) -> "_Removed":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Removed(f"{self.__name__}.{name}")
 
 
 def _is_torchax(module_name: str) -> bool:
@@ -23,32 +30,33 @@ def _is_torchax(module_name: str) -> bool:
 
 
 @contextlib.contextmanager
-def _tolerate_removed_overloads() -> Iterator[None]:
-    from torch._ops import OpOverloadPacket
-
-    original = OpOverloadPacket.__getattr__
+def _tolerate_removals(owner: Any) -> Iterator[None]:
+    original = owner.__getattr__
     if original.__module__ == __name__:  # one torchax module is importing another
         yield
         return
 
-    def look_up(packet: Any, name: str) -> Any:
+    def look_up(table: Any, name: str) -> Any:
         try:
-            return original(packet, name)
+            return original(table, name)
         except AttributeError:
-            if name.startswith("__") or not _is_torchax(sys._getframe(1).f_globals["__name__"]):
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            if name.startswith("__") or not _is_torchax(caller):
                 raise
-            return _RemovedOverload(packet, name)
+            return _Removed(name)
 
-    OpOverloadPacket.__getattr__ = look_up  # type: ignore[method-assign]
+    owner.__getattr__ = look_up
     try:
         yield
     finally:
-        OpOverloadPacket.__getattr__ = original  # type: ignore[method-assign]
+        owner.__getattr__ = original
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        with _tolerate_removed_overloads():
+        from torch._ops import OpOverloadPacket, _OpNamespace
+
+        with _tolerate_removals(OpOverloadPacket), _tolerate_removals(_OpNamespace):
             super().exec_module(module)
 
 

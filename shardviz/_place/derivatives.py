@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardviz._analysis.pairing import Parameters
 from shardviz._compat import jax_internals
+from shardviz._compat.traced_layouts import laid_out_like
 from shardviz._read.leaves import is_torch
 from shardviz._read.objects import find
 
@@ -50,7 +50,7 @@ def _like(derivative: Any, x: Any) -> Any:
     if isinstance(x, jax.core.Tracer):
         if not jax_internals.compiler_chooses_layout(x):
             return derivative
-        return shard_alike(derivative, jnp.broadcast_to(x, derivative.shape))[0]
+        return laid_out_like(derivative, jnp.broadcast_to(x, derivative.shape))
     sharding = x.sharding
     if not isinstance(sharding, NamedSharding):
         return derivative

@@ -38,7 +38,7 @@ class Mesh:
         self, jax_mesh: jax.sharding.Mesh | Mapping[str, int], sharder: Sharder | None = None
     ) -> None:
         self.jax_mesh = jax_mesh if isinstance(jax_mesh, jax.sharding.Mesh) else _make(jax_mesh)
-        self._sharder = None if sharder is None else _callable(sharder)
+        self._sharder = None if sharder is None else checked_sharder(sharder)
 
     @classmethod
     def fsdp_mesh(cls, axis_name: str = "fsdp") -> Self:
@@ -125,7 +125,7 @@ class Mesh:
 
     def _choose(self, override: Sharder | None) -> Sharder:
         if override is not None:
-            return _callable(override)
+            return checked_sharder(override)
         return default_sharder(self.jax_mesh.shape) if self._sharder is None else self._sharder
 
     def __repr__(self) -> str:
@@ -133,7 +133,7 @@ class Mesh:
         return f"Mesh({dict(self.jax_mesh.shape)}{sharder})"
 
 
-def _callable(sharder: Any) -> Sharder:
+def checked_sharder(sharder: Any) -> Sharder:
     if not callable(sharder) or isinstance(sharder, type):
         raise TypeError(
             f"A sharder is a callable (name, shapedtype) -> PartitionSpec, not {sharder!r}."

@@ -1,6 +1,6 @@
 """Moves all the tensors of a module or pytree into shards."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,12 +18,6 @@ from shardviz._records.placement import DELETED, META
 from shardviz._records.tensor import TensorLayout
 
 
-def shardings_for(
-    model: Any, found: Sequence[Found], mesh: Mesh, sharder: Sharder
-) -> list[NamedSharding]:
-    return destinations(inspect(model), mesh, sharder).shardings
-
-
 class Destinations(NamedTuple):
     """Where a sharder sends each tensor that was found in a model."""
 
@@ -35,7 +29,7 @@ class Destinations(NamedTuple):
         found = [
             Found(layout, old.leaves) for layout, old in zip(self.placed, self.found, strict=True)
         ]
-        return install(model, found, new_arrays)
+        return _install(model, found, new_arrays)
 
 
 def destinations(reading: Reading, mesh: Mesh, sharder: Sharder) -> Destinations:
@@ -46,11 +40,11 @@ def destinations(reading: Reading, mesh: Mesh, sharder: Sharder) -> Destinations
 
 def shard_model(model: Any, mesh: Mesh, sharder: Sharder) -> Any:
     to = destinations(inspect(model), mesh, sharder)
-    moved = list(map(arrays.move, _sources(model, to.found), to.shardings))
+    moved = list(map(arrays.move, source_arrays(model, to.found), to.shardings))
     return to.install(model, moved)
 
 
-def _sources(model: Any, found: list[Found]) -> list[Any]:
+def source_arrays(model: Any, found: list[Found]) -> list[Any]:
     """The array behind each tensor, or one error for all that can't be moved."""
     free = any(leaf.put is None for tensor in found for leaf in tensor.leaves)
     in_tree = set(map(id, jax.tree.leaves(model, is_module))) if free else set()
@@ -84,7 +78,7 @@ def _obstacle(tensor: Found, in_tree: set[int]) -> str | None:
     return None
 
 
-def install(model: Any, found: Iterable[Found], new_arrays: Iterable[Any]) -> Any:
+def _install(model: Any, found: Iterable[Found], new_arrays: Iterable[Any]) -> Any:
     """Puts the arrays in place of the tensors: modules change, and a pytree is built anew."""
     replacements = {}
     for tensor, array in zip(found, new_arrays, strict=True):

@@ -94,7 +94,8 @@ class ParallelSharder:
         else:
             target = self._latest
         others = [other for other in target.tensors if name not in other.names]
-        return _Planner(self, replace(target, tensors=[*others, tensor])).choose(tensor).spec
+        target = Target(replace(target.facts, roles={}), [*others, tensor], target.axis_sizes)
+        return _Planner(self, target).choose(tensor).spec
 
     def __repr__(self) -> str:
         options = {**self._axes(), "zero": self.zero, "head_dim": self.head_dim}
@@ -110,11 +111,11 @@ class _Planner:
     def __init__(self, sharder: ParallelSharder, target: Target) -> None:
         facts = target.facts
         if sharder.head_dim:
-            facts = replace(facts, head_sizes={**facts.head_sizes, "": sharder.head_dim})
+            facts = replace(facts, head_sizes={**facts.head_sizes, "": sharder.head_dim}, roles={})
         self._sharder, self._sizes = sharder, target.axis_sizes
         self._roles = roles(target.tensors, facts)
         self._tensors = {name: tensor for tensor in target.tensors for name in tensor.names}
-        self._known: dict[tuple[object, ...], tuple[Spec, str]] = {}
+        self._known: dict[tuple[object, ...], tuple[Spec, Choice]] = {}
 
     def choose(self, tensor: TensorLayout) -> Choice:
         fsdp = self._sharder.zero >= _ZERO_STAGE_OF.get(tensor.kind, 3)
@@ -122,8 +123,7 @@ class _Planner:
             fsdp = False
         role = next((self._roles[name] for name in tensor.names if name in self._roles), None)
         if not isinstance(role, Follower):
-            spec, note = self._decide(tensor, role, fsdp)
-            return Choice(partition_spec(spec), note)
+            return self._decide(tensor, role, fsdp)[1]
         base = self._tensors[role.base]
         base_role = self._roles.get(base.name, self._roles[role.base])
         assert isinstance(base_role, Role)
@@ -131,7 +131,7 @@ class _Planner:
         own = (spec[role.dims[d]] if d in role.dims else () for d in range(len(tensor.shape)))
         return Choice(partition_spec(tuple(own)))
 
-    def _decide(self, tensor: TensorLayout, role: Role | None, fsdp: bool) -> tuple[Spec, str]:
+    def _decide(self, tensor: TensorLayout, role: Role | None, fsdp: bool) -> tuple[Spec, Choice]:
         large = tensor.nbytes >= _LARGE_BYTES
         key = (tensor.shape, large, fsdp, role and tuple(vars(role).values())[1:])
         if key not in self._known:
@@ -142,7 +142,8 @@ class _Planner:
                 draft.split_computation(sharder.tensor)
             if sharder.fsdp and fsdp:
                 draft.split_storage(sharder.fsdp)
-            self._known[key] = tuple(draft.spec), "; ".join(draft.notes)
+            spec = tuple(draft.spec)
+            self._known[key] = spec, Choice(partition_spec(spec), "; ".join(draft.notes))
         return self._known[key]
 
 

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from tqdm.auto import tqdm
 
 from shardviz._compat import transformers_facts, transformers_loading
-from shardviz._compat.torch_internals import plain_torch
+from shardviz._compat.torch_dispatch import without_modes
 from shardviz._compat.transformers_loading import Destination
 from shardviz._place import arrays, models
 from shardviz._place.specs import Sharder
@@ -96,7 +96,7 @@ def load(
     if cast and not is_float(cast):
         raise ValueError(f"dtype={cast} would round the weights away; pass a floating-point type.")
     checkpoint.require_whole()
-    with plain_torch():
+    with without_modes():
         model = _empty_model(checkpoint, model_class, config)
         stored = _stored_tensors(model, checkpoint)
         to = models.destinations(inspect(model), mesh, sharder)

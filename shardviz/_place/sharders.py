@@ -56,7 +56,8 @@ class RuleSharder:
 
     Args:
         rules: Globs of whole names, or compiled regexes to search for, with their specs.
-        default: The spec of a tensor that no rule matches. With None, it keeps the spec it has.
+        default: The spec of a tensor that no rule matches. It may also be another sharder, or
+            None, with which the tensor keeps the spec that it has.
 
     After it has sharded a model, `unmatched` lists the rules that decided nothing; each also
     gives a warning.
@@ -66,14 +67,17 @@ class RuleSharder:
     """
 
     def __init__(
-        self, rules: Mapping[Any, PartitionSpec], default: PartitionSpec | None = _REPLICATED
+        self,
+        rules: Mapping[Any, PartitionSpec],
+        default: PartitionSpec | Sharder | None = _REPLICATED,
     ) -> None:
         self.rules = dict(rules)
         self.default = default
         self.unmatched: list[Any] = []
+        plain_default = [] if default is None or callable(default) else [("default", default)]
         for pattern, spec in [
             *self.rules.items(),
-            ("default", _REPLICATED if default is None else default),
+            *plain_default,
         ]:
             if not isinstance(pattern, str | re.Pattern) or not isinstance(spec, PartitionSpec):
                 raise TypeError(
@@ -84,7 +88,9 @@ class RuleSharder:
         return next((rule for rule in self.rules if any(_fits(n, rule) for n in names)), None)
 
     def __call__(self, name: str, shapedtype: Any) -> PartitionSpec:
-        spec = self.rules.get(self._rule([name]), self.default)
+        spec: Any = self.rules.get(self._rule([name]), self.default)
+        if callable(spec):
+            return spec(name, shapedtype)
         return _REPLICATED if spec is None else spec
 
     def _for_target(self, target: Target) -> Callable[[TensorLayout], Choice]:
@@ -99,7 +105,11 @@ class RuleSharder:
         for rule in self.unmatched:
             warnings.warn(_unmatched_message(rule, names), stacklevel=_CALLER)
 
+        otherwise = chooser(self.default, target) if callable(self.default) else None
+
         def choose(tensor: TensorLayout) -> Choice:
+            if otherwise and chosen[tensor.name] is None:
+                return otherwise(tensor)
             spec, mesh = self.rules.get(chosen[tensor.name], self.default), tensor.placement.mesh
             if spec is None and mesh and mesh.named:
                 return Choice(partition_spec(tensor.placement.spec), tensor.note)

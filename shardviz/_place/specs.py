@@ -41,7 +41,11 @@ Sharder = Callable[[str, Any], PartitionSpec] | ModelSharder
 
 
 def assign(
-    facts: ModelFacts, tensors: Sequence[TensorLayout], mesh: DeviceMesh, sharder: Sharder
+    facts: ModelFacts,
+    tensors: Sequence[TensorLayout],
+    mesh: DeviceMesh,
+    sharder: Sharder,
+    abstract: bool = False,
 ) -> list[TensorLayout]:
     """The tensors as the sharder would place them, or one error that names all at fault."""
     choose = chooser(sharder, Target(facts, tensors, mesh.sizes))
@@ -62,7 +66,10 @@ def assign(
                 raise ShardingError(
                     f"the sharder returned {spec!r:.60}, not a PartitionSpec; P() replicates"
                 )
-            placed.append(replace(tensor, placement=place(spec, tensor.shape), note=note, cuts=()))
+            placement = place(spec, tensor.shape)
+            placed.append(
+                replace(tensor, placement=placement, note=note, cuts=(), abstract=abstract)
+            )
         except AssertionError as error:
             cause = str(error).removeprefix(f"{_describe(tensor.name, tensor.shape)}: ")
             problems.append(f"{_describe(tensor.name, tensor.shape)}: {cause}")

@@ -20,6 +20,8 @@ class ModelFacts:
     tp_plan: dict[str, str] = field(default_factory=dict)
     ties: dict[str, str] = field(default_factory=dict)
     """The ties that a config declares, from each tied name to its source."""
+    roles: dict[str, Any] = field(default_factory=dict)
+    """Filled by the first call of `roles`, for all that follow."""
 
 
 def model_facts(modules: Mapping[str, Any]) -> ModelFacts:
@@ -34,7 +36,8 @@ def model_facts(modules: Mapping[str, Any]) -> ModelFacts:
             facts.layers[name] = _layer_kind(module)
         if "config" in attributes and transformers_facts.is_model(module):
             prefix = f"{name}." if name else ""
-            facts.tp_plan |= {prefix + k: v for k, v in transformers_facts.tp_plan(module).items()}
+            plan = {prefix + k: v for k, v in transformers_facts.tp_plan(module).items()}
+            facts.tp_plan = plan | facts.tp_plan  # the outer model's plan wins
             ties = transformers_facts.declared_ties(module)
             facts.ties |= {prefix + tied: prefix + source for tied, source in ties.items()}
     return facts

@@ -60,6 +60,11 @@ class Follower:
 
 
 def roles(tensors: Sequence[TensorLayout], facts: ModelFacts) -> dict[str, Role | Follower]:
+    facts.roles = facts.roles or _recognise(tensors, facts)
+    return facts.roles
+
+
+def _recognise(tensors: Sequence[TensorLayout], facts: ModelFacts) -> dict[str, Role | Follower]:
     shapes = {name: tensor.shape for tensor in tensors for name in tensor.names}
     weights = {
         name: role

@@ -11,14 +11,13 @@ from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from typing import Any
 
-from shardviz._records.placement import MAX_DEVICES, OFF_DEVICE, DeviceMesh, Placement
+from shardviz._records.placement import MAX_DEVICES, MAX_RANK, OFF_DEVICE, DeviceMesh, Placement
 from shardviz._records.snapshot import MAX_TENSORS, Snapshot
 from shardviz._records.tensor import TensorLayout
 
 FORMAT = "shardviz-layout"
 VERSION = 1
 MAX_FILE_BYTES = 128 * 2**20
-MAX_RANK = 32
 
 Tables = Mapping[type, Any]
 """Meshes and placements are stored once, in tables, and referred to by position."""
@@ -148,6 +147,7 @@ def _check(snapshot: Snapshot, meshes: list[DeviceMesh], placements: list[Placem
         else:
             valid = not placement.spec and placement.memory in OFF_DEVICE
         _require(valid, f"placements[{i}] doesn't fit its mesh")
+    _require(not snapshot.chip or snapshot.chip.memory > 0, "its chip has no memory")
     _require(bool(snapshot.tensors), "it has no tensors")
     names = sum(len(tensor.names) for tensor in snapshot.tensors)
     _require(len(snapshot.by_name) == names, "a tensor's name occurs twice")

@@ -1,14 +1,21 @@
-"""Checks a mesh that is given as axis sizes."""
+"""Meshes that are given as axis sizes, in code or as people type them."""
 
 import math
 import operator
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from shardviz._records.placement import MAX_DEVICES
+from shardviz._records.placement import MAX_DEVICES, MAX_RANK
+
+_AXIS = re.compile(r"""["']?([^\W\d][\w-]*)["']?\s*[=:]\s*([0-9]{1,18})""")
+_SEPARATOR = re.compile(r"\s*[,;×*]\s*|\s+x\s+(?![=:\s])|\s+|$", re.IGNORECASE)
+_USES = {"model": "tensor", "tensor": "tensor", "tp": "tensor", "expert": "expert", "ep": "expert"}
 
 
 def axis_sizes(mesh: Any) -> dict[str, int]:
+    if isinstance(mesh, str):
+        mesh = _parse(mesh)
     if not isinstance(mesh, Mapping) or not mesh:
         raise TypeError(
             f'A mesh is a jax Mesh or axis sizes such as {{"data": 2, "model": 4}}, not {mesh!r}.'
@@ -19,6 +26,30 @@ def axis_sizes(mesh: Any) -> dict[str, int]:
         if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
             raise ValueError(f"The axis {name!r} has size {size!r}; give a whole number from 1 up.")
     sizes = {name: operator.index(size) for name, size in mesh.items()}
+    if len(sizes) > MAX_RANK:
+        raise ValueError(f"The mesh has {len(sizes)} axes, and the limit is {MAX_RANK}.")
     if math.prod(sizes.values()) > MAX_DEVICES:
         raise ValueError(f"The mesh {sizes} is too large: the limit is {MAX_DEVICES:,} devices.")
     return sizes
+
+
+def _parse(text: str) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    rest = text.strip().strip("{}").strip()
+    while rest or not sizes:
+        axis = _AXIS.match(rest)
+        separator = axis and _SEPARATOR.match(rest, axis.end())
+        if not axis or not separator:
+            raise ValueError(f"Can't read the mesh {text!r:.80}. Write it as data=32,model=8.")
+        if axis[1] in sizes:
+            raise ValueError(f"The mesh {text!r:.80} names the axis {axis[1]!r} twice.")
+        sizes[axis[1]], rest = int(axis[2]), rest[separator.end() :]
+    return sizes
+
+
+def axis_uses(sizes: Mapping[str, int]) -> dict[str, str]:
+    """The axes that their names suggest for "fsdp", "tensor" and "expert"."""
+    uses: dict[str, str] = {}
+    for axis in sorted(sizes, key=lambda axis: axis.lower() != "fsdp"):
+        uses.setdefault(_USES.get(axis.lower(), "fsdp"), axis)
+    return uses

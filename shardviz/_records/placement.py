@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_DEVICES = 131_072
+MAX_RANK = 32
 
 Device = tuple[str, int]
 """A platform and an id. CPU 0 and TPU 0 can exist side by side."""

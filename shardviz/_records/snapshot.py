@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shardviz._records import words
+from shardviz._records.chips import Chip
 from shardviz._records.placement import DeviceMesh, Placement
 from shardviz._records.tensor import TensorLayout
 
@@ -27,6 +28,8 @@ class Snapshot:
     idle_devices: int = 0
     """How many devices stand empty, when nothing spans more than one."""
     torch: bool = False
+    chip: Chip | None = None
+    """What a plan is measured against."""
 
     @cached_property
     def by_name(self) -> dict[str, TensorLayout]:

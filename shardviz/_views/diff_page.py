@@ -56,7 +56,7 @@ def change_table(
     grids = GridMaker(legend, largest)
 
     def side(tensor: TensorLayout | None) -> Block:
-        return Beside((grids.small(tensor), shape_line(tensor))) if tensor else muted("absent")
+        return Stack((grids.small(tensor), shape_line(tensor))) if tensor else muted("absent")
 
     def detail(when: str, tensor: TensorLayout) -> Block:
         return Stack((muted(when), grids.large(tensor), tensor_facts(tensor)))

@@ -17,6 +17,7 @@ from shardviz._views.drawing import (
     on_top,
     to_figure,
 )
+from shardviz._views.legend import INK
 from shardviz._views.page import (
     Bar,
     Beside,
@@ -46,7 +47,6 @@ _CHIPS = {"axis": "#e9ebef", "warning": "#fdebc8", "note": "#dfeaf8", "good": "#
 _SEVERITY_COLORS = {"error": "#d9453a", "warning": "#e08a00", "note": "#8fa1ba"}
 _WIDTH = 640
 _SMALL_WIDTH = 84
-_BAR_WIDTH = 44
 
 
 def figure(page: Page) -> Figure:
@@ -71,8 +71,10 @@ def _block(block: Block) -> Box:
         case Grid():
             return _grid(block)
         case Bar():
-            parts = [fill(max(0.5, share * _BAR_WIDTH), 7, color) for share, color in block.parts]
-            track = arrange([(0, 0, fill(_BAR_WIDTH, 7, "#f1f2f4")), (0, 0, beside(parts))])
+            width = 0.8 * block.width
+            parts = beside(fill(max(0.5, share * width), 7, color) for share, color in block.parts)
+            marker = [(block.limit * width, -2, fill(1.2, 11, INK))] if block.limit else []
+            track = arrange([(0, 0, fill(width, 7, "#e9ebef")), (0, 0, parts), *marker])
             return beside([track, label(block.text, Font())], 4, centered=True)
         case Notice():
             headline = Line.of(Span(block.headline, "strong"), block.detail)
@@ -147,7 +149,7 @@ def _table(table: Table) -> Box:
     entries: list[list[Box] | Box] = [[label(column.title, _MUTED) for column in table.columns]]
     for group in table.groups:
         entries += [_block(group.heading)] if group.heading else []
-        for row in group.rows:
+        for row in () if group.collapsed else group.rows:
             first, *rest = map(_block, row.cells)
             entries.append([arrange([(10 * bool(group.heading), 0, first)]), *rest])
             entries += [_block(row.detail)] if row.open and row.detail else []

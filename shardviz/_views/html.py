@@ -7,6 +7,7 @@ scripts and style sheets are stripped.
 import html
 import json
 import re
+from collections.abc import Sequence
 from functools import cache
 from importlib import resources
 
@@ -19,6 +20,7 @@ from shardviz._views.page import (
     Cell,
     Column,
     Grid,
+    Group,
     Line,
     Notice,
     Page,
@@ -29,7 +31,6 @@ from shardviz._views.page import (
     Table,
 )
 
-_BAR_PIXELS = 56
 _LONG_NAME = 26
 _TAGS = {"strong": "b", "code": "code", "axis": "small", "warning": "mark"}
 
@@ -54,6 +55,13 @@ def fragment(page: Page) -> str:
         f'<div class="sv-header"><b>{_escape(page.title)}</b> {summary}</div>\n'
         f"{_blocks(page.blocks)}{script()}</div>"
     )
+
+
+def rows(blocks: Sequence[Block], pixels: int | None = None) -> str:
+    """Blocks, one a line, for a widget that stands beside a view and shares its style sheet."""
+    height = f";height:{pixels}px;line-height:{pixels}px;overflow:hidden" if pixels else ""
+    lines = "".join(f'<div style="margin:0{height}">{_block(block)}</div>' for block in blocks)
+    return f'<div class="shardviz">{lines}</div>'
 
 
 def document(page: Page) -> str:
@@ -119,20 +127,23 @@ def _span(span: Span) -> str:
 
 
 def _notice(notice: Notice) -> str:
-    fix = f'<code class="sv-fix">{_escape(notice.fix)}</code>'
-    return (
-        f'<div class="sv-notice sv-is-{notice.severity}"><b>{_escape(notice.headline)}</b> '
-        f'{_escape(notice.detail)} <small class="sv-muted">{notice.severity}: {notice.code}</small>'
-        f'<br><span class="sv-muted">Fix</span> {fix}</div>'
-    )
+    body = f"<b>{_escape(notice.headline)}</b> {_escape(notice.detail)}"
+    if notice.code:
+        body += f' <small class="sv-muted">{notice.severity}: {notice.code}</small>'
+    if notice.fix:
+        body += '<br><span class="sv-muted">Fix</span> '
+        body += f'<code class="sv-fix">{_escape(notice.fix)}</code>'
+    return f'<div class="sv-notice sv-is-{notice.severity}">{body}</div>'
 
 
 def _bar(bar: Bar) -> str:
     parts = "".join(
-        f'<i style="width:{share * _BAR_PIXELS:.1f}px;background-color:{color}"></i>'
+        f'<i style="width:{100 * share:.1f}%;background-color:{color}"></i>'
         for share, color in bar.parts
     )
-    return f'<span class="sv-bar"><span>{parts}</span>{_escape(bar.text)}</span>'
+    parts += f'<u style="left:{100 * bar.limit:.1f}%"></u>' if bar.limit else ""
+    track = f'<span style="width:{bar.width}px">{parts}</span>'
+    return f'<span class="sv-bar">{track}{_escape(bar.text)}</span>'
 
 
 def _grid(grid: Grid) -> str:
@@ -188,12 +199,13 @@ def _table(table: Table) -> str:
     ]
     for group in table.groups:
         if group.heading:
+            expanded = str(not group.collapsed).lower()
             parts.append(
                 f'<tbody class="sv-heading"><tr><th colspan="{len(table.columns)}">'
-                f'<span role="button" tabindex="0" aria-expanded="true">{_block(group.heading)}'
-                "</span></th></tr></tbody>\n"
+                f'<span role="button" tabindex="0" aria-expanded="{expanded}">'
+                f"{_block(group.heading)}</span></th></tr></tbody>\n"
             )
-        parts += [_row(row, table, nested=group.heading is not None) for row in group.rows]
+        parts += [_row(row, table, group) for row in group.rows]
     controls = asset("controls.html") if table.controls else ""
     return f'{controls}<div class="sv-scroll">{"".join(parts)}</table></div>'
 
@@ -202,7 +214,7 @@ def _align(column: Column) -> str:
     return ' class="sv-number"' if column.numeric else ""
 
 
-def _row(row: Row, table: Table, nested: bool) -> str:
+def _row(row: Row, table: Table, group: Group) -> str:
     bodies = [_block(cell) for cell in row.cells]
     if row.prefix:
         bodies[0] = f'<code class="sv-prefix">{_escape(row.prefix)}</code>{bodies[0]}'
@@ -217,7 +229,8 @@ def _row(row: Row, table: Table, nested: bool) -> str:
             f"<details{' open' * row.open}><summary>shards</summary>{_block(row.detail)}</details>"
             "</td></tr>"
         )
-    classes = "sv-row" + " sv-nested" * nested + " sv-flagged" * row.flagged
+    classes = "sv-row" + " sv-nested" * bool(group.heading) + " sv-flagged" * row.flagged
+    classes += " sv-collapsed" * group.collapsed
     names = _attribute("data-names", json.dumps(row.names, separators=(",", ":")))
     return (
         f'<tbody class="{classes}" data-weight="{row.weight}"{names}>'

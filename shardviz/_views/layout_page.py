@@ -1,8 +1,9 @@
 """The page for a layout: a summary, memory per device, and a row for each distinct tensor."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from shardviz._analysis.folding import Fold, fold
+from shardviz._analysis.folding import Fold, Section, fold
 from shardviz._analysis.memory import MemoryUse, memory_use
 from shardviz._records import words
 from shardviz._records.bulk import collector_paused
@@ -10,11 +11,24 @@ from shardviz._records.finding import Finding
 from shardviz._records.placement import spec_code
 from shardviz._records.snapshot import Snapshot
 from shardviz._records.tensor import TensorLayout
+from shardviz._views.budget import budget, kind_of
 from shardviz._views.grids import GridMaker
 from shardviz._views.legend import Legend
 from shardviz._views.memory_map import memory_map
 from shardviz._views.notices import marks, notices
-from shardviz._views.page import Bar, Beside, Block, Column, Line, Page, Row, Span, Stack, Table
+from shardviz._views.page import (
+    Bar,
+    Beside,
+    Block,
+    Column,
+    Group,
+    Line,
+    Page,
+    Row,
+    Span,
+    Stack,
+    Table,
+)
 from shardviz._views.rows import grouped_rows, literal_names, shape_line
 
 BAR_COLOR = "#8fa1ba"
@@ -33,7 +47,8 @@ _MANY_ROWS = 40
 def layout_page(snapshot: Snapshot, findings: Sequence[Finding]) -> Page:
     memory = memory_use(snapshot.tensors)
     legend = Legend(snapshot.meshes)
-    top = Beside((memory_map(snapshot.meshes, memory, legend), notices(findings)))
+    devices = memory_map(snapshot.meshes, memory, legend)
+    top = Beside((devices, Stack(tuple(budget(snapshot, memory.fullest))), notices(findings)))
     blocks = (top, *tensor_table(snapshot, findings, legend))
     return Page(snapshot.title, _summary(snapshot, memory), blocks)
 
@@ -65,11 +80,15 @@ def tensor_table(snapshot: Snapshot, findings: Sequence[Finding], legend: Legend
         remarks = t.note, t.annotation, t.abstract, len(t.aliases), marked.get(t.name)
         return t.shape, t.dtype, t.placement, t.cuts, remarks
 
-    sections = fold(snapshot.tensors, likeness)
-    folds = [each for section in sections for each in section.folds]
+    # A plan's gradients and state repeat its weights, so each kind is one group, closed at first.
+    by_kind: dict[str, list[TensorLayout]] = {"weights": []}
+    for tensor in snapshot.tensors:
+        by_kind.setdefault(kind_of(tensor) if tensor.abstract else "weights", []).append(tensor)
+    stacks = {kind: fold(tensors, likeness) for kind, tensors in by_kind.items()}
+    folds = [each for sections in stacks.values() for section in sections for each in section.folds]
     heaviest = max(map(_device_share, folds))
     largest_shard = max(each.items[0].shard_nbytes for each in folds)
-    coarse = legend.is_large and len(folds) > _MANY_ROWS
+    coarse = legend.is_large and len(folds) > _MANY_ROWS * len(stacks)
     grids = GridMaker(legend, largest_shard, most=4 if coarse else 8)
     lone = len(snapshot.tensors) == 1
 
@@ -77,7 +96,7 @@ def tensor_table(snapshot: Snapshot, findings: Sequence[Finding], legend: Legend
         flags = [Span(_difference(each), "warning"), *marked.get(each.items[0].name, ())]
         return [flag for flag in flags if flag.text]
 
-    def row(each: Fold[TensorLayout], name: str) -> Row:
+    def row(each: Fold[TensorLayout], name: str, brief: bool = False) -> Row:
         tensor, share = each.items[0], _device_share(each)
         flags = flags_of(each)
         remarks = (
@@ -98,13 +117,24 @@ def tensor_table(snapshot: Snapshot, findings: Sequence[Finding], legend: Legend
             names=literal_names([alias for item in each.items for alias in item.aliases]),
             weight=share if heaviest else tensor.nbytes * len(each.items),
             flagged=bool(flags),
-            detail=Beside((grids.large(tensor), tensor_facts(tensor))),
+            detail=tensor_facts(tensor)
+            if brief
+            else Beside((grids.large(tensor), tensor_facts(tensor))),
             open=lone,
         )
 
-    groups, notes = grouped_rows(
-        sections, row, lambda f: (bool(flags_of(f)), f.items[0].nbytes * len(f.items))
-    )
+    def importance(each: Fold[TensorLayout]) -> tuple[int, ...]:
+        return bool(flags_of(each)), each.items[0].nbytes * len(each.items)
+
+    groups, notes = grouped_rows(stacks.pop("weights"), row, importance)
+    closed = bool(groups)
+    for kind, sections in stacks.items():
+        flat = [Section((), [each for section in sections for each in section.folds])]
+        (group,), more = grouped_rows(flat, partial(row, brief=True), importance)
+        held = words.size(sum(tensor.device_share for tensor in by_kind[kind]))
+        remark = f"{words.count(len(by_kind[kind]), 'tensor')}, {held} on a device"
+        groups += (Group(Line.of(Span(kind, "strong"), Span(remark, "muted")), group.rows, closed),)
+        notes += more
     return [Table(_COLUMNS, groups, controls=not lone), *notes]
 
 

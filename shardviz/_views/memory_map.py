@@ -44,7 +44,7 @@ def _mesh_map(
     held = [memory.devices.get(device, 0) for device in mesh.devices]
     by_id, fullest = dict(zip(mesh.ids, held, strict=True)), memory.fullest
     # Devices that are all equally full are drawn warm; only the fullest of unequal ones is hot.
-    ceiling = 0.4 if min(held) >= 0.99 * fullest else 1
+    ceiling = 0 if min(held) >= 0.99 * fullest else 0.6
 
     def cell(ids: list[int]) -> Cell:
         top = max(ids, key=by_id.__getitem__)
@@ -54,7 +54,8 @@ def _mesh_map(
         change = (
             words.change(nbytes - before.devices.get((mesh.platform, top), 0)) if before else ""
         )
-        fill = (heat_color(ceiling * (nbytes / max(1, fullest)) ** 2),)
+        share = nbytes / max(1, fullest)
+        fill = (heat_color(0.4 * share + ceiling * share**8),)
         slots = legend.slots(mesh.platform, ids)
         if not cards:
             return Cell("", fill, tooltip=f"{name}: {size} {change}".strip(), slots=slots)

@@ -65,6 +65,9 @@ class Bar:
     parts: tuple[tuple[float, str], ...]
     """The share of the full width and the colour of each part."""
     text: str
+    width: int = 56
+    limit: float = 0
+    """Where a line marks the capacity, as a share of the width."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,7 @@ class Column(NamedTuple):
 class Group:
     heading: Line | None
     rows: tuple[Row, ...]
+    collapsed: bool = False
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def _block(block: Block) -> list[str]:
         case Grid():
             return [_inline(block)] if block.size == "small" else _grid(block)
         case Bar():
-            return [block.text]
+            return [block.text] if block.text else []
         case Notice():
             message = printable(f"{block.severity} [{block.code}] {block.headline} {block.detail}")
             wrapped = textwrap.wrap(message, 100, subsequent_indent="  ", break_on_hyphens=False)
@@ -82,7 +82,7 @@ def _table(table: Table) -> list[str]:
     entries: list[list[str] | str] = [[printable(column.title) for column in table.columns]]
     for group in table.groups:
         entries += _block(group.heading) if group.heading else []
-        for row in group.rows:
+        for row in () if group.collapsed else group.rows:
             for first, *rest in itertools.zip_longest(*map(_block, row.cells), fillvalue=""):
                 entries.append(["  " * bool(group.heading) + first, *rest])
             if row.open and row.detail:

@@ -47,7 +47,7 @@
 
   const refresh = (view) => {
     const controls = view.querySelector(".sv-controls");
-    const table = controls?.parentElement.querySelector(".sv-table") ?? view.querySelector(".sv-table");
+    const table = view.querySelector(".sv-table");
     const chosen = (name) => controls?.querySelector(`[name=${name}][aria-pressed=true]`).value;
     const words = controls?.querySelector("[type=search]").value.toLowerCase().match(/\S+/g) ?? [];
     const onlyFlagged = controls?.querySelector("[type=checkbox]").checked;
@@ -68,14 +68,31 @@
       const wanted = matches(body, words) && (!onlyFlagged || body.matches(".sv-flagged"));
       const nested = body.matches(".sv-nested") && !bySize;
       if (wanted && nested) heading.hidden = false;
-      body.hidden = !wanted || (nested && !narrowed && !!heading.querySelector("[aria-expanded=false]"));
+      body.hidden = !wanted;
+      body.classList.toggle("sv-collapsed", nested && !narrowed && !!heading.querySelector("[aria-expanded=false]"));
     }
     const order = bySize ? [...rows].sort((a, b) => b.dataset.weight - a.dataset.weight) : bodies;
     if (order.some((body, i) => table.tBodies[i] !== body)) table.tHead.after(...order);
     if (controls) {
       const shown = rows.filter((row) => !row.hidden).length;
       controls.querySelector("[role=status]").textContent = narrowed ? `${shown} of ${rows.length} rows` : "";
+      keepAcrossRedraws(view.closest(".shardviz-live"), controls);
     }
+  };
+
+  // The explorer replaces its view at each change. The new one takes over the old one's controls.
+  const keptControls = new WeakMap();
+  const keepAcrossRedraws = (host, controls) => {
+    if (!host) return;
+    if (!keptControls.has(host)) {
+      new MutationObserver(() => {
+        const fresh = host.querySelector(".sv-controls");
+        if (!fresh || fresh === keptControls.get(host)) return;
+        fresh.replaceWith(keptControls.get(host));
+        refresh(host.querySelector(".shardviz"));
+      }).observe(host, { childList: true, subtree: true });
+    }
+    keptControls.set(host, controls);
   };
 
   const light = (view, source) => {

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 
-from shardviz._analysis.findings import declared, placement, splitting
+from shardviz._analysis.findings import capacity, declared, placement, splitting
 from shardviz._records.finding import SEVERITIES, Finding
 from shardviz._records.snapshot import Snapshot
 
 _CHECKS = (
+    capacity.over_capacity,
     placement.without_data,
     placement.left_behind,
     placement.mixed_meshes,
@@ -33,6 +34,7 @@ LABELS = {
     "lost-tie": "lost its tie",
     "annotation": "not as annotated",
     "unlike-parameters": "unlike its parameter",
+    "over-capacity": "",
     "lost-sharding": "",
 }
 """Every code, with the mark that it leaves on its rows."""

@@ -25,7 +25,7 @@ from shardviz._place.init.graph import Unreproducible
 from shardviz._place.init.recording import recording
 from shardviz._place.specs import Sharder
 from shardviz._read.leaves import leaves
-from shardviz._read.objects import Found, find
+from shardviz._read.objects import Found, inspect
 from shardviz._records import words
 from shardviz._records.errors import ShardingError
 from shardviz._records.placement import META
@@ -52,10 +52,9 @@ def initialize(build: Callable[[], Any], mesh: Mesh, sharder: Sharder, seed: int
             )
         if not leaves(model):
             return model
-        found = find(model)
-        shardings = models.shardings_for(model, found, mesh, sharder)
-        made = [_make(model, *pair, evaluator) for pair in zip(found, shardings, strict=True)]
-        return models.install(model, found, made)
+        to = models.destinations(inspect(model), mesh, sharder)
+        made = [_make(model, *pair, evaluator) for pair in zip(to.found, to.shardings, strict=True)]
+        return to.install(model, made)
 
 
 def _make(model: Any, tensor: Found, sharding: NamedSharding, evaluator: Evaluator) -> jax.Array:
@@ -66,7 +65,7 @@ def _make(model: Any, tensor: Found, sharding: NamedSharding, evaluator: Evaluat
             "Give lazy modules their sizes, and don't pass device='meta'.",
         )
     if not isinstance(tensor.value, Deferred):  # it was passed to the constructor
-        return arrays.move(models._sources(model, [tensor])[0], sharding)
+        return arrays.move(models.source_arrays(model, [tensor])[0], sharding)
     try:
         return evaluator.in_shards(name, tensor.value.read(), sharding)
     except Unreproducible as error:

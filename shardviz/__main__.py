@@ -1,0 +1,3 @@
+from shardviz._api.cli import main
+
+raise SystemExit(main())

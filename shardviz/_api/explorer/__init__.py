@@ -1,0 +1,1 @@
+"""The interactive explorer, on stock ipywidgets."""

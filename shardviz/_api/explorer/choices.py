@@ -1,0 +1,154 @@
+"""What the explorer's controls stand for: a plan, a sharder, and the code that makes them."""
+
+import glob
+import json
+import math
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+
+from shardviz._analysis.findings.wording import quoted
+from shardviz._place.parallel import ParallelSharder
+from shardviz._place.planning import lay_out
+from shardviz._place.sharders import RuleSharder
+from shardviz._place.specs import partition_spec
+from shardviz._read.blueprints import Blueprint, blueprint
+from shardviz._records.mesh_sizes import axis_uses
+from shardviz._records.placement import MAX_RANK, Spec, spec_code
+from shardviz._records.snapshot import Snapshot
+from shardviz._records.tensor import TensorLayout
+from shardviz._views.budget import bytes_by_kind
+
+STRATEGIES = {
+    "FSDP + tensor parallel": (True, True, 3),
+    "FSDP": (True, False, 3),
+    "tensor parallel": (False, True, 3),
+    "ZeRO-1 + tensor parallel": (True, True, 1),
+    "ZeRO-2 + tensor parallel": (True, True, 2),
+    "replicated": (False, False, 3),
+}
+"""Whether each uses the fsdp axis and the tensor axis, and its ZeRO stage."""
+
+_LAYER_NUMBER = re.compile(r"(?<![^._])\d+(?=\.)")
+
+
+@dataclass(frozen=True)
+class Choice:
+    axes: tuple[tuple[str, int], ...]
+    strategy: str
+    dtype: str | None = None
+    optimizer: str | None = None
+    chip: str | int | None = None
+    overrides: tuple[tuple[str, Spec], ...] = ()
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(self.axes)
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.sizes.values())
+
+    def _parallel(self) -> ParallelSharder:
+        fsdp, tensor, zero = STRATEGIES[self.strategy]
+        uses = axis_uses(self.sizes)
+        return ParallelSharder(
+            uses.get("fsdp") if fsdp else None,
+            uses.get("tensor") if tensor else None,
+            uses.get("expert") if fsdp or tensor else None,
+            zero,
+        )
+
+    def sharder(self) -> ParallelSharder | RuleSharder:
+        rules = {pattern: partition_spec(spec) for pattern, spec in self.overrides}
+        return RuleSharder(rules, self._parallel()) if rules else self._parallel()
+
+    def code(self, model_code: str) -> str:
+        lines = ["import shardviz as sv"]
+        lines += ["import jax"] * model_code.startswith("jax.")
+        lines += ["from jax.sharding import PartitionSpec as P"] * bool(self.overrides)
+        lines += ["", f"sharder = sv.{self._parallel()!r}"]
+        if self.overrides:
+            rules = (f"    {quoted(rule)}: {spec_code(spec)}," for rule, spec in self.overrides)
+            lines += ["sharder = sv.RuleSharder({", *rules, "}, default=sharder)"]
+        options = {"dtype": self.dtype, "optimizer": self.optimizer, "chip": self.chip}
+        given = "".join(f", {key}={json.dumps(value)}" for key, value in options.items() if value)
+        lines.append(f"plan = sv.plan({model_code}, {json.dumps(self.sizes)}, sharder{given})")
+        return "\n".join(lines)
+
+    def factorisations(self) -> list["Choice"]:
+        """The same choice on each data × model mesh of as many devices."""
+        uses = {"fsdp": "data", "tensor": "model"} | axis_uses(self.sizes)
+        return [
+            replace(self, axes=((uses["fsdp"], self.devices // model), (uses["tensor"], model)))
+            for model in range(1, self.devices + 1)
+            if self.devices % model == 0
+        ]
+
+
+class Subject:
+    """The model being explored, read once."""
+
+    def __init__(self, model: Any, code: str = "model") -> None:
+        self.code = quoted(str(model)) if isinstance(model, str | os.PathLike) else code
+        self._by_dtype: dict[str | None, Blueprint] = {None: blueprint(model)}
+
+    @classmethod
+    def of_shape(cls, text: str) -> "Subject":
+        """One tensor, from a shape such as "1024 × 4096" or "(8, 128)"."""
+        parts = re.split(r"[\s,x×*]+", text.lower().strip(" ()[],"))
+        valid = len(parts) <= MAX_RANK and all(re.fullmatch(r"[0-9]{1,15}", p) for p in parts)
+        if not valid or math.prod(map(int, parts)) >= 2**56:
+            raise ValueError(f"{text!r:.60} is not a workable shape; write it as 1024 × 4096.")
+        shape = tuple(map(int, parts))
+        return cls(
+            jax.ShapeDtypeStruct(shape, "float32"), f'jax.ShapeDtypeStruct({shape}, "float32")'
+        )
+
+    @cached_property
+    def groups(self) -> dict[str, list[TensorLayout]]:
+        """The tensors, under globs that take in all of their layers."""
+        groups: dict[str, list[TensorLayout]] = {}
+        for tensor in self._by_dtype[None].snapshot.tensors:
+            groups.setdefault(_LAYER_NUMBER.sub("*", glob.escape(tensor.name)), []).append(tensor)
+        return groups
+
+    def _blueprint(self, dtype: str | None) -> Blueprint:
+        if dtype not in self._by_dtype:
+            self._by_dtype[dtype] = self._by_dtype[None].cast(dtype)
+        return self._by_dtype[dtype]
+
+    def plan(self, choice: Choice) -> Snapshot:
+        model = self._blueprint(choice.dtype)
+        return lay_out(model, choice.sizes, choice.sharder(), choice.optimizer, choice.chip)
+
+    @cached_property
+    def _samples(self) -> Counter[str]:
+        """One tensor of each kind, and how many it stands for."""
+        frozen = self._by_dtype[None].frozen
+        firsts: dict[object, str] = {}
+        return Counter(
+            firsts.setdefault((pattern, t.shape, t.dtype, t.name in frozen), t.name)
+            for pattern, group in self.groups.items()
+            for t in group
+        )
+
+    def device_bytes(self, choice: Choice) -> Counter[str]:
+        """A device's bytes by kind, from one layer's worth of work."""
+        model, counts = self._blueprint(choice.dtype), self._samples
+        tensors = tuple(model.snapshot.by_name[name] for name in counts)
+        sample = replace(model, snapshot=replace(model.snapshot, tensors=tensors))
+        planned = lay_out(sample, choice.sizes, choice.sharder(), choice.optimizer, None).tensors
+
+        def count(tensor: TensorLayout) -> int:
+            name = tensor.name
+            while name not in counts:  # a gradient or state, whose name ends in its weight's
+                name = name.partition(".")[2]
+            return counts[name]
+
+        return bytes_by_kind((tensor, count(tensor)) for tensor in planned)
