@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from shardviz._api.layout import load as load
     from shardviz._api.plan import plan as plan
     from shardviz._api.show import show as show
+    from shardviz._api.trace import Trace as Trace
+    from shardviz._api.trace import trace as trace
     from shardviz._place.derivatives import shardings_like as shardings_like
     from shardviz._place.devices import ensure_devices as ensure_devices
     from shardviz._place.inplace import keep_sharding as keep_sharding
@@ -52,6 +54,7 @@ _HOMES = {
     "ShardingError": "_records.errors",
     "SingleAxisSharder": "_place.sharders",
     "TensorLayout": "_records.tensor",
+    "Trace": "_api.trace",
     "autodiff": "_api.autodiff",
     "check": "_api.check",
     "diff": "_api.diff",
@@ -66,6 +69,7 @@ _HOMES = {
     "plan": "_api.plan",
     "shardings_like": "_place.derivatives",
     "show": "_api.show",
+    "trace": "_api.trace",
     "value_and_grad": "_api.derivatives",
     "watch": "_api.diff",
 }

@@ -121,6 +121,26 @@ def test_cures_give_jaxs_values_split_as_the_inputs(name, mode):
     assert shards == [(1, 2), (1, 1)] * (1 if "grad" in name else 2)
 
 
+@pytest.mark.parametrize("spec", [(), ("data",), ("model", "data"), (None, "model")])
+@pytest.mark.parametrize("inside", [(), ("model",), (None, "data")])
+def test_a_gradient_follows_its_input_whatever_the_function_prefers(spec, inside):
+    x = put((8, 8), *spec)
+    preferred = x.sharding.update(spec=P(*inside))
+    gradient = sv.grad(lambda a: (jax.lax.with_sharding_constraint(a, preferred) ** 2).sum())
+    assert not sv.diff(x, jax.jit(gradient)(x))
+
+
+def test_cures_compose_with_other_transforms():
+    x, gradient = put((8, 8), "data"), sv.grad(lambda a: (a**3).sum())
+    np.testing.assert_allclose(jax.jit(jax.vmap(gradient))(x), 3 * x**2)
+    np.testing.assert_allclose(jax.jit(jax.grad(lambda a: gradient(a).sum()))(x), 6 * x)
+
+
+def test_upstream_still_needs_layouts_tied(x):
+    bare = jax.jit(jax.grad(lambda a: (2 * a).sum()))(x)
+    assert sv.diff(x, bare), "JAX keeps gradients split: remove _compat/traced_layouts.py"
+
+
 @pytest.mark.parametrize("jacobian", [sv.jacrev, sv.jacfwd])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_a_jacobians_input_dimensions_are_split(x, jacobian, wrap):

@@ -71,3 +71,13 @@ def test_a_loop_that_never_blocks_does_not_deadlock():
         print(float(x[0, 0]))
     """)
     assert printed.endswith("1.0\n")
+
+
+def test_upstream_still_ignores_late_requests_in_silence():
+    code = """
+        import os, jax
+        jax.devices()
+        os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8"
+        print(jax.device_count())
+    """
+    assert run_python(code) == "1\n", "devices can be added late: simplify ensure_devices"

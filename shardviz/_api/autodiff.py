@@ -53,8 +53,8 @@ class AutodiffTable(Result):
         nbytes = max(row["shard_nbytes"] for row in lost)
         message = (
             f"The input's sharding is lost in {words.count(len(cells), 'cell')}. A result that "
-            "doesn't depend on the split input is built whole on every device, up to "
-            f"{words.size(nbytes)} here. See {words.some(cells)}."
+            "doesn't depend on the split input is built whole, up to "
+            f"{words.size(nbytes)} on a device here. See {words.some(cells)}."
         )
         fix = "grads = sv.grad(f)(x)  # likewise sv.value_and_grad, sv.jacrev and sv.jacfwd"
         return [Finding("lost-sharding", "warning", tuple(cells), nbytes, message, fix)]

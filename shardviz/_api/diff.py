@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+from dataclasses import replace
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from shardviz._analysis.changes import Change, changes
+from shardviz._analysis.costs import Total, totals
+from shardviz._analysis.findings.wording import FIRST_SHARD, RESHARD
 from shardviz._api.layout import Layout, layout, load
 from shardviz._api.result import Result
 from shardviz._api.show import show
@@ -15,6 +18,10 @@ from shardviz._records.snapshot import Match, name_pattern
 from shardviz._records.tensor import TensorLayout
 from shardviz._views.diff_page import diff_page
 from shardviz._views.page import Page
+from shardviz._views.trace_page import trace_diff_page
+
+if TYPE_CHECKING:
+    from shardviz._api.trace import Trace
 
 
 class Diff(Result):
@@ -34,7 +41,11 @@ class Diff(Result):
     @property
     def findings(self) -> list[Finding]:
         """What is wrong afterwards."""
-        return self.after.findings
+        had_mesh = any(len(mesh) > 1 for mesh in self.before._snapshot.meshes)
+        return [
+            replace(finding, fix=RESHARD) if had_mesh and finding.fix == FIRST_SHARD else finding
+            for finding in self.after.findings
+        ]
 
     def __bool__(self) -> bool:
         return bool(self.changes)
@@ -56,15 +67,59 @@ class Diff(Result):
         return Diff(self.before, self.after, kept)
 
 
+class _TraceDiff(Diff):
+    """The changes are those of the activations. It is also true if the collectives differ."""
+
+    def __init__(self, before: "Trace", after: "Trace") -> None:
+        old, new = before.activations, after.activations
+        super().__init__(old, new, changes(old._snapshot, new._snapshot))
+        self._traces = before, after
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self._traces[1].findings
+
+    def __bool__(self) -> bool:
+        old, new = (totals(trace.collectives) for trace in self._traces)
+        return bool(self.changes) or old != new
+
+    def records(self) -> list[dict[str, Any]]:
+        old, new = (totals(trace.collectives) for trace in self._traces)
+        sizes = {key: [side.get(key, Total()).nbytes for side in (old, new)] for key in old | new}
+        return super().records() + [
+            {
+                "name": f"{kind} over {'·'.join(axes)}",
+                "change": "bytes",
+                "before": was,
+                "after": now,
+            }
+            for (kind, axes), (was, now) in sizes.items()
+            if was != now
+        ]
+
+    def _page(self) -> Page:
+        before, after = (trace._program for trace in self._traces)
+        return trace_diff_page(before, after, self.changes, self.findings)
+
+
 def _describe(tensor: TensorLayout | None) -> str:
     return f"{words.shape(tensor.shape)} {tensor.dtype}, {tensor.placement}" if tensor else ""
 
 
 def diff(before: Any, after: Any) -> Diff:
-    """Compares two models, trees or layouts by where their data lies, not by how specs are spelled.
+    """Compares two models, layouts or traces by where data lies, not by how specs are spelled.
 
     Either may be the path of a saved layout.
     """
+    traces = [
+        side
+        for side in (before, after)
+        if isinstance(side, Result) and hasattr(side, "collectives")
+    ]
+    if len(traces) == 2:
+        return _TraceDiff(before, after)
+    if traces:
+        raise TypeError("A trace can be compared only with another trace.")
     old, new = (load(x) if isinstance(x, str | os.PathLike) else layout(x) for x in (before, after))
     return Diff(old, new, changes(old._snapshot, new._snapshot))
 

@@ -29,8 +29,9 @@ class Layout(Result, Mapping[str, TensorLayout]):
 
     __module__ = "shardviz"
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, judged: bool = True) -> None:
         self._snapshot = snapshot
+        self._judged = judged  # the rules for weights don't apply to activations
 
     def __getitem__(self, name: str) -> TensorLayout:
         names = self._snapshot.by_name
@@ -78,7 +79,7 @@ class Layout(Result, Mapping[str, TensorLayout]):
 
     @cached_property
     def findings(self) -> list[Finding]:
-        return findings(self._snapshot)
+        return findings(self._snapshot) if self._judged else []
 
     def records(self) -> list[dict[str, Any]]:
         return [tensor_record(tensor) for tensor in self._snapshot.tensors]

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax._src import xla_bridge
 from jax._src.interpreters import batching
+from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 
 _THREADS_PER_DEVICE = 4
 
@@ -63,3 +64,13 @@ def compiler_chooses_layout(tracer: Any) -> bool:
     """False under Explicit axes, where layouts are part of types, and inside shard_map."""
     mesh = jax.typeof(tracer).sharding.mesh
     return mesh.empty or bool(mesh.auto_axes and not mesh.manual_axes)
+
+
+def is_being_compiled(array: Any) -> bool:
+    """Whether the compiler will choose a value's layout: under jit, and not just under grad."""
+    inner = array
+    while isinstance(inner, jax.core.Tracer) and not isinstance(inner, DynamicJaxprTracer):
+        inner = (
+            inner.val if isinstance(inner, batching.BatchTracer) else getattr(inner, "primal", None)
+        )
+    return isinstance(inner, DynamicJaxprTracer) and compiler_chooses_layout(array)

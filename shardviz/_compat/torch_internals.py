@@ -59,3 +59,9 @@ def set_array(tensor: Any, array: Any) -> None:
 def storage_id(tensor: torch.Tensor) -> int:
     """Identifies a storage, on the meta device too, where every data pointer is 0."""
     return tensor.untyped_storage()._cdata
+
+
+def remove_forward_hooks(module: torch.nn.Module, kind: type) -> None:
+    for key, hook in list(module._forward_hooks.items()):
+        if isinstance(hook, kind):
+            del module._forward_hooks[key]

@@ -123,6 +123,22 @@ class Mesh:
         sharder = self._choose(override_sharder)
         return load(checkpoint, model_class, config, self.jax_mesh, sharder, dtype, progress)
 
+    def keep_batch_split(self, model: Model, axis: str | Sequence[str] | None = None) -> Model:
+        """Keeps a torch model's activations split by batch when compiled, and returns the model.
+
+        Under FSDP, the compiler then gathers weights instead of exchanging activations. Call it
+        before the model is first compiled.
+
+        Args:
+            model: Its modules' outputs get their first dimension split, where it divides.
+            axis: The mesh axis or axes of the batch; by default the first. `()` undoes it.
+        """
+        from shardviz._place.activations import keep_batch_split
+
+        axis = self.jax_mesh.axis_names[0] if axis is None else axis
+        keep_batch_split(model, self.jax_mesh, (axis,) if isinstance(axis, str) else tuple(axis))
+        return model
+
     def _choose(self, override: Sharder | None) -> Sharder:
         if override is not None:
             return checked_sharder(override)

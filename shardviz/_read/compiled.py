@@ -34,8 +34,27 @@ def when_compiled(found: list[Found], then: Callable[[tuple[TensorLayout, ...]],
     # The compiler calls back on its own threads, which don't know the notebook's current cell.
     context = contextvars.copy_context()
 
-    def receive(i: int, abstract_mesh: Any, sharding: jax.sharding.Sharding) -> None:
-        placement = read_sharding(sharding, len(layouts[i].shape))
+    def receive(i: int, layout: TensorLayout) -> None:
+        with lock:
+            if i in waiting:
+                layouts[i] = layout
+                waiting.remove(i)
+                if not waiting:
+                    context.run(then, tuple(layouts))
+
+    for i, tracer in traced.items():
+        inspect_layout(layouts[i], tracer, partial(receive, i))
+
+
+def inspect_layout(layout: TensorLayout, tracer: Any, then: Callable[[TensorLayout], None]) -> None:
+    """Calls `then` with the layout of a traced value, once the compiler has chosen it."""
+    shape = jax_internals.unbatched(tracer).shape
+    if shape != tracer.shape:
+        layout = replace(layout, shape=shape, note="the whole batch under vmap")
+    abstract_mesh = jax.typeof(tracer).sharding.mesh
+
+    def receive(sharding: jax.sharding.Sharding) -> None:
+        placement = read_sharding(sharding, len(shape))
         if (
             placement.mesh
             and not placement.mesh.named
@@ -44,16 +63,6 @@ def when_compiled(found: list[Found], then: Callable[[tuple[TensorLayout, ...]],
             ids = [device.id for device in jax_internals.device_order(sharding)]
             mesh = replace(read_mesh(abstract_mesh), ids=ids, platform=placement.mesh.platform)
             placement = with_axis_names(placement, mesh)
-        with lock:
-            if i in waiting:
-                layouts[i] = replace(layouts[i], placement=placement)
-                waiting.remove(i)
-                if not waiting:
-                    context.run(then, tuple(layouts))
+        then(replace(layout, placement=placement))
 
-    for i, tracer in traced.items():
-        batch = jax_internals.unbatched(tracer)
-        if batch.shape != tracer.shape:
-            layouts[i] = replace(layouts[i], shape=batch.shape, note="the whole batch under vmap")
-        callback = partial(receive, i, jax.typeof(tracer).sharding.mesh)
-        jax.debug.inspect_array_sharding(tracer, callback=callback)
+    jax.debug.inspect_array_sharding(tracer, callback=receive)

@@ -1,5 +1,6 @@
 """Reads any object into a snapshot."""
 
+from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import cache
@@ -128,6 +129,8 @@ def _uniquely_named(nodes: list[Node]) -> list[Node]:
 def _title(obj: Any) -> str:
     if is_tensor(obj):
         return "Tensor" if is_torch(obj) else "Array"
+    if type(obj) in (dict, list, tuple, OrderedDict):
+        return "Tensors"
     if is_torch(obj, "Module"):
         from shardviz._read.torch_modules import wrapped_module
 

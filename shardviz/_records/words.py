@@ -16,6 +16,11 @@ def change(nbytes: int) -> str:
     return f"{'−' if nbytes < 0 else '+'}{size(abs(nbytes))}" if nbytes else "±0"
 
 
+def duration(seconds: float) -> str:
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:.1f} {unit}"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

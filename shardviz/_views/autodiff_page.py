@@ -43,7 +43,13 @@ def autodiff_page(
     def cell(outcome: Outcome) -> Block:
         if outcome.result is None:
             reason = outcome.reason.split(": ", 1)[-1]
-            lines = textwrap.wrap(reason, _REASON_WIDTH, max_lines=_REASON_LINES, placeholder="…")
+            lines = textwrap.wrap(
+                reason,
+                _REASON_WIDTH,
+                max_lines=_REASON_LINES,
+                placeholder="…",
+                break_long_words=False,
+            )
             return Stack(tuple(map(muted, lines)))
         tensors = sorted(outcome.result.tensors, key=lambda t: t.name not in outcome.lost)
         blocks: list[Block] = []

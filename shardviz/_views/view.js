@@ -47,7 +47,7 @@
 
   const refresh = (view) => {
     const controls = view.querySelector(".sv-controls");
-    const table = view.querySelector(".sv-table");
+    const table = controls?.nextElementSibling.firstElementChild ?? all(view, ".sv-table").at(-1);
     const chosen = (name) => controls?.querySelector(`[name=${name}][aria-pressed=true]`).value;
     const words = controls?.querySelector("[type=search]").value.toLowerCase().match(/\S+/g) ?? [];
     const onlyFlagged = controls?.querySelector("[type=checkbox]").checked;

@@ -1,7 +1,8 @@
 """Compiled torch modules."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 import torch
@@ -207,6 +208,17 @@ class _CompiledMethod:
 
     def _uncompiled(self, _model: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def uncompiled(module: torch.nn.Module) -> Iterator[None]:
+    """Undoes `compile_nn_module` for a while, so that hooks run even if a program is cached."""
+    compiled = {k: v for k, v in vars(module).items() if isinstance(v, _CompiledMethod)}
+    vars(module).update({name: method.__wrapped__ for name, method in compiled.items()})
+    try:
+        yield
+    finally:
+        vars(module).update(compiled)
 
 
 def _method(model: torch.nn.Module, name: str) -> Callable[..., Any]:

@@ -36,6 +36,10 @@ LABELS = {
     "unlike-parameters": "unlike its parameter",
     "over-capacity": "",
     "lost-sharding": "",
+    "regathered": "gathers, then splits",
+    "batch-unsplit": "whole batch",
+    "replicated-gradients": "",
+    "attention-gather": "gathers",
 }
 """Every code, with the mark that it leaves on its rows."""
 

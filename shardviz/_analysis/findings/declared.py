@@ -77,6 +77,12 @@ def followers(snapshot: Snapshot) -> list[tuple[TensorLayout, TensorLayout]]:
     return [(tensor, parameter) for tensor in following if (parameter := owner(tensor))]
 
 
+def without_followers(tensors: list[TensorLayout], snapshot: Snapshot) -> list[TensorLayout]:
+    """Leaves out gradients and state, which are judged by their parameters."""
+    paired = {tensor.name for tensor, _ in followers(snapshot)} if tensors else ()
+    return [tensor for tensor in tensors if tensor.name not in paired]
+
+
 def unlike_parameters(snapshot: Snapshot) -> Iterator[Finding]:
     unlike = [pair for pair in followers(snapshot) if not _follows(*(t.placement for t in pair))]
     for kind, noun in (("gradient", "gradient"), ("optimizer state", "optimizer tensor")):

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from shardviz._analysis.findings.declared import followers, like_parameters_fix
+from shardviz._analysis.findings.declared import like_parameters_fix, without_followers
 from shardviz._analysis.findings.wording import (
+    FIRST_SHARD,
     RESHARD,
     finding,
     is_tiny,
@@ -41,11 +42,9 @@ def without_data(snapshot: Snapshot) -> Iterator[Finding]:
 
 def left_behind(snapshot: Snapshot) -> Iterator[Finding]:
     span = max(map(len, snapshot.meshes), default=0)
-    fix = RESHARD if span > 1 else "model = sv.Mesh.fsdp_mesh().shard_model(model)"
+    fix = RESHARD if span > 1 else FIRST_SHARD
     alone = snapshot.where(lambda placement: placement.device_count == 1)
-    if alone and span > 1:  # these have a finding of their own
-        paired = {tensor.name for tensor, _ in followers(snapshot)}
-        alone = [tensor for tensor in alone if tensor.name not in paired]
+    alone = without_followers(alone, snapshot) if span > 1 else alone
     if alone and (span > 1 or (snapshot.idle_devices and not all(map(is_tiny, alone)))):
         devices = sorted({t.placement.mesh.devices[0] for t in alone if t.placement.mesh})
         where = f"{device_name(devices[0])} alone" if len(devices) == 1 else "one device each"
@@ -100,4 +99,6 @@ def uneven(snapshot: Snapshot) -> Iterator[Finding]:
         f"{words.size(held[fullest])} and the emptiest {words.size(min(held.values()))}, so it "
         "will run out first."
     )
-    yield finding("uneven", "warning", partial, excess, message, RESHARD)
+    is_state = partial and all(tensor.kind == "optimizer state" for tensor in partial)
+    fix = like_parameters_fix("optimizer state", snapshot) if is_state else RESHARD
+    yield finding("uneven", "warning", partial, excess, message, fix)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
+from shardviz._analysis.findings.declared import without_followers
 from shardviz._analysis.findings.wording import (
     call,
     finding,
@@ -38,6 +39,7 @@ def used_axes(snapshot: Snapshot) -> list[str]:
 def replicated(snapshot: Snapshot) -> Iterator[Finding]:
     whole = snapshot.where(lambda p: p.memory == "device" and 1 < p.copies == p.device_count)
     large = [t for t in whole if t.nbytes >= _LARGE_BYTES and _could_split(t)]
+    large = without_followers(large, snapshot)
     if not large:
         return
     split = snapshot.where(lambda placement: placement.copies < placement.device_count)

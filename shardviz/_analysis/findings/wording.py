@@ -12,6 +12,7 @@ from shardviz._records.placement import Spec, spec_code
 from shardviz._records.tensor import TensorLayout
 
 RESHARD = "model = mesh.shard_model(model)"
+FIRST_SHARD = "model = sv.Mesh.fsdp_mesh().shard_model(model)"
 _TINY_VECTOR_BYTES = 2**16
 _TINY_BYTES = 2**8
 

@@ -1,0 +1,188 @@
+"""Finds the collectives in a partitioned program, and what caused each."""
+
+import math
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import PurePath
+
+from shardviz._read.hlo_groups import axes_of, device_groups
+from shardviz._read.hlo_text import Computation, Instruction, Module
+from shardviz._records.communication import Collective, Gather
+from shardviz._records.dtypes import ITEMSIZES
+from shardviz._records.placement import DeviceMesh, Spec
+
+SCOPE = "shardviz_module_"
+"""Followed by a number, since some characters of a module's name would cut a scope short."""
+
+_COLLECTIVE = re.compile(r"(ragged-)?all-.*|collective-.*|reduce-scatter.*|send|recv")
+_CALLS = ("call", "while", "conditional", "fusion", "async-start")
+_CALLEES = re.compile(
+    r"(?:to_apply|calls|body|condition|_computations?)=\{?((?:%[\w.\-]+(?:, )?)+)"
+)
+_RESHAPES = ("copy", "reshape", "transpose", "convert", "bitcast", "all-gather")
+_LIBRARY = re.compile(
+    r"[/\\](jax|jaxlib|torch|torchax|shardviz|flax|ipykernel|IPython)[/\\]|contextlib"
+)
+_DTYPES = {"pred": "bool", "bf": "bfloat", "f": "float", "s": "int", "u": "uint", "c": "complex"}
+_SEARCH_LIMIT = 200
+
+
+@dataclass(frozen=True)
+class _Context:
+    """Where a computation is called from."""
+
+    scope: str = ""
+    count: int | None = 1
+    note: str = ""
+
+
+def read_collectives(
+    text: str, mesh: DeviceMesh, modules: Sequence[str]
+) -> tuple[list[Collective], list[Gather]]:
+    program = Module(text)
+    collectives, gathers = [], []
+    for computation, instruction, context in _walk(program, program.entry, _Context()):
+        collective = _collective(program, computation, instruction, context, mesh, modules)
+        if collective.group_size == 1:  # along an axis of one device, nothing moves
+            continue
+        collectives.append(collective)
+        if collective.kind == "all-gather":
+            before = _source_chain(computation, instruction)
+            of_input = before[-1].opcode in ("parameter", "get-tuple-element")
+            wasted = _is_only_sliced(computation, instruction) and not collective.note
+            spec = _spec_before(before, len(collective.shape), mesh) if wasted else None
+            first = list(takewhile(lambda step: step.opcode == "all-gather", before))[-1]
+            gathers.append(Gather(collective, of_input, spec, f"{context.scope}/{first.name}"))
+    return collectives, gathers
+
+
+def _walk(
+    program: Module, computation: Computation, context: _Context
+) -> Iterator[tuple[Computation, Instruction, _Context]]:
+    for instruction in computation.instructions.values():
+        opcode = instruction.opcode
+        if _COLLECTIVE.fullmatch(opcode) and not opcode.endswith("-done"):
+            yield computation, instruction, context
+        elif opcode in _CALLS:
+            runs = program.trip_count(computation, instruction) if opcode == "while" else 1
+            note = "only if its branch is taken" if opcode == "conditional" else context.note
+            callees = re.findall(r"%([\w.\-]+)", " ".join(_CALLEES.findall(instruction.rest)))
+            for callee in callees:
+                is_test = callee == instruction.find(r"condition=%([\w.\-]+)")
+                count = (
+                    None
+                    if runs is None or context.count is None
+                    else context.count * (runs + is_test)
+                )
+                inner = _Context(f"{context.scope}/{instruction.op_name}", count, note)
+                yield from _walk(program, program.computations[callee], inner)
+
+
+def _collective(
+    program: Module,
+    computation: Computation,
+    instruction: Instruction,
+    context: _Context,
+    mesh: DeviceMesh,
+    modules: Sequence[str],
+) -> Collective:
+    notes = [context.note]
+    results = [
+        (*_dtype(dtype), tuple(int(size) for size in dims.split(",") if size))
+        for dtype, dims in re.findall(r"(\w+)\[([\d,]*)\]", instruction.result)
+    ]
+    notes.append("" if results else f"its shape, {instruction.result:.60}, can't be read")
+    try:
+        groups = device_groups(instruction.rest, len(mesh))
+        axes, group_size = axes_of(groups, mesh), len(groups[0])
+    except (ValueError, KeyError):
+        axes, group_size = (), 0
+        notes.append("its device groups can't be read")
+    cause = _cause(computation, instruction)
+    scope = f"{context.scope}/{cause.op_name}"
+    numbers = re.findall(rf"{SCOPE}(\d+)", scope)
+    dtype, _, shape = results[0] if results else ("", 0, ())
+    return Collective(
+        instruction.opcode.removesuffix("-start"),
+        axes,
+        shape,
+        dtype,
+        sum(itemsize * math.prod(dims) for _, itemsize, dims in results),
+        module=modules[int(numbers[-1])] if numbers else None,
+        source=_source(program.frames(cause)),
+        phase="backward" if "transpose(" in scope else "forward",
+        count=context.count,
+        group_size=group_size,
+        note="; ".join(filter(None, notes)),
+    )
+
+
+def _dtype(name: str) -> tuple[str, int]:
+    """NumPy's name and the item size of an HLO type such as s32 or f8e4m3fn."""
+    family, bits, variant = re.fullmatch(r"([^\d]*)(\d*)(.*)", name).groups()  # type: ignore[union-attr]
+    dtype = _DTYPES.get(family, family) + bits + (f"_{variant}" if variant else "")
+    return dtype, ITEMSIZES.get(dtype, max(1, int(bits or 8) // 8))
+
+
+def _cause(computation: Computation, collective: Instruction) -> Instruction:
+    """The collective itself, or if it has no origin on record, its nearest neighbour with one."""
+
+    def nearest(neighbours: Callable[[Instruction], list[Instruction]]) -> Instruction | None:
+        queue = deque([collective])
+        for _ in range(_SEARCH_LIMIT):
+            if not queue:
+                break
+            instruction = queue.popleft()
+            if (
+                "stack_frame_id=" in instruction.rest
+                or "source_file=" in instruction.rest
+                or SCOPE in instruction.op_name
+            ):
+                return instruction
+            queue.extend(neighbours(instruction))
+        return None
+
+    return (
+        nearest(lambda i: computation.users[i.name]) or nearest(computation.operands) or collective
+    )
+
+
+def _source(frames: list[tuple[str, int]]) -> str:
+    for file, line in frames:
+        if "ipykernel_" in file or file.startswith("<ipython"):
+            return f"cell:{line}"
+        if not _LIBRARY.search(file):
+            return f"{PurePath(file).name}:{line}"
+    return ""
+
+
+def _source_chain(computation: Computation, gather: Instruction) -> list[Instruction]:
+    """The gather and what leads to it, back to the first step that computes anything."""
+    chain = [gather]
+    while chain[-1].opcode in (*_RESHAPES, "collective-permute", "slice", "dynamic-slice"):
+        chain.append(computation.operands(chain[-1])[0])
+    return chain
+
+
+def _is_only_sliced(computation: Computation, instruction: Instruction) -> bool:
+    def slices(user: Instruction) -> bool:
+        if user.opcode == "dynamic-slice":  # the partitioner's, and not an index of the user's
+            return "dynamic_slice" not in user.op_name
+        return user.opcode in _RESHAPES[:-1] and _is_only_sliced(computation, user)
+
+    users = computation.users[instruction.name]
+    return bool(users) and all(map(slices, users))
+
+
+def _spec_before(chain: list[Instruction], rank: int, mesh: DeviceMesh) -> Spec:
+    spec: list[tuple[str, ...]] = [()] * rank
+    for step in chain:
+        if step.opcode != "all-gather":
+            break
+        spec[int(step.find(r"dimensions=\{(\d+)"))] += axes_of(
+            device_groups(step.rest, len(mesh)), mesh
+        )
+    return tuple(spec)

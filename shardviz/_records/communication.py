@@ -1,0 +1,64 @@
+"""What a compiled program moves between devices."""
+
+from dataclasses import dataclass
+
+from shardviz._records.chips import Chip
+from shardviz._records.placement import DeviceMesh, Spec
+from shardviz._records.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Collective:
+    kind: str
+    """"all-gather", "all-reduce", "reduce-scatter", "all-to-all" or "collective-permute"."""
+    axes: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
+    """Its result on one device, each time that it runs."""
+    module: str | None = None
+    """Its name in `named_modules`, or None if no module caused it."""
+    source: str = ""
+    """Such as "train.py:12", if known."""
+    phase: str = "forward"
+    count: int | None = 1
+    """How often it runs, or None in a loop whose length depends on the data."""
+    group_size: int = 0
+    seconds: float | None = None
+    """An estimate for one run, if the trace was given a chip."""
+    note: str = ""
+    """What about it couldn't be read."""
+
+    @property
+    def total_nbytes(self) -> int:
+        """Over all its runs. A loop of unknown length counts once."""
+        return self.nbytes * (1 if self.count is None else self.count)
+
+
+@dataclass(frozen=True)
+class Gather:
+    """An all-gather, with what comes before and after it."""
+
+    collective: Collective
+    of_input: bool
+    """Whether it gathers an argument of the program, such as a weight."""
+    split_again: Spec | None
+    """If its result is only sliced up again, the spec that it had before."""
+    chain: str
+    """Equal for gathers of one tensor over one axis after another."""
+
+
+@dataclass(frozen=True)
+class Program:
+    title: str
+    backend: str
+    mesh: DeviceMesh | None
+    collectives: tuple[Collective, ...]
+    gathers: tuple[Gather, ...]
+    inputs: Snapshot
+    """The arguments, apart from a module's own tensors."""
+    activations: Snapshot
+    gradients: Snapshot | None = None
+    """Beside the parameters that they belong to."""
+    attention_modules: tuple[str, ...] = ()
+    chip: Chip | None = None

@@ -1,0 +1,1 @@
+"""Compiles a function or a model, to see what the compiler makes of it."""

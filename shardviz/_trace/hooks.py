@@ -1,0 +1,52 @@
+"""Marks a torch module's operations with its name, and asks where its output will lie."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+
+from shardviz._place.torch_tensors import is_on_jax
+from shardviz._read.compiled import inspect_layout
+from shardviz._read.hlo import SCOPE
+from shardviz._read.jax_arrays import read_array
+from shardviz._read.leaves import leaves
+from shardviz._records.tensor import TensorLayout
+from shardviz.interop._module import uncompiled
+
+ROOT_OUTPUT = "output"
+
+
+@contextlib.contextmanager
+def observed(
+    modules: dict[str, Any], outputs: dict[str, TensorLayout], on_progress: Callable[[], Any]
+) -> Iterator[None]:
+    """Fills `outputs` in running order. Their placements arrive when the program is compiled."""
+    scopes: list[Any] = []
+
+    def enter(number: int, *_: Any) -> None:
+        scopes.append(jax.named_scope(f"{SCOPE}{number}"))
+        scopes[-1].__enter__()
+
+    def leave(name: str, _module: Any, _args: Any, output: Any) -> None:
+        tensors = (leaf.value for leaf in leaves(output) if is_on_jax(leaf.value))
+        # A loss comes first among a transformers model's outputs, but has no layout to speak of.
+        array = min((tensor.jax() for tensor in tensors), key=lambda a: not a.ndim, default=None)
+        if array is not None and name not in outputs:
+            outputs[name] = read_array(name, array, "activation")
+            inspect_layout(outputs[name], array, partial(outputs.__setitem__, name))
+            on_progress()
+        scopes.pop().__exit__(None, None, None)
+
+    root = ROOT_OUTPUT if ROOT_OUTPUT not in modules else f"({ROOT_OUTPUT})"
+    with contextlib.ExitStack() as undo:
+        for number, (name, module) in enumerate(modules.items()):
+            undo.enter_context(uncompiled(module))
+            undo.enter_context(
+                module.register_forward_pre_hook(partial(enter, number), prepend=True)
+            )
+            undo.enter_context(
+                module.register_forward_hook(partial(leave, name or root), always_call=True)
+            )
+        yield

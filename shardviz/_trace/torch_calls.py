@@ -1,0 +1,51 @@
+"""Torch modules and functions as pure JAX functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from tqdm.auto import tqdm
+
+from shardviz import interop
+from shardviz._read.objects import Found
+from shardviz._records.tensor import TensorLayout
+from shardviz._trace.hooks import observed
+from shardviz.interop._running import running_torch
+
+_MANY_MODULES = 100
+
+
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with running_torch(lambda: jax.random.key(0)):
+        return interop.call_torch(function, *args, **kwargs)
+
+
+def pure_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: _call(function, *args, **kwargs)
+
+
+class ModuleCall:
+    """Calls a module as `call(parameters, others, *args, **kwargs)`, with arrays by name."""
+
+    def __init__(self, model: Any) -> None:
+        self.modules = dict(model.named_modules())
+        self.outputs: dict[str, TensorLayout] = {}
+        self._functional = interop.JittableModule(model)
+        self.progress = tqdm(
+            desc="Tracing",
+            total=2 * len(self.modules),  # compiling takes about as long again
+            bar_format="{l_bar}{bar}| {elapsed}",
+            disable=len(self.modules) < _MANY_MODULES,
+        )
+
+    def __call__(self, parameters: Any, others: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with observed(self.modules, self.outputs, self.progress.update):
+            result = _call(
+                self._functional.functional_call, "forward", parameters, others, *args, **kwargs
+            )
+        self.progress.set_description("Compiling")
+        return result
+
+
+def is_trainable(tensor: Found) -> bool:
+    return tensor.layout.kind == "parameter" and tensor.value.requires_grad
