@@ -1,15 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := -m pytest --nbval --nbval-current-env -n 2 --dist loadscope
+STACKS ?= .venv-stacks
+STACK_PYTHON ?= python3.13
+PYTEST := -m pytest --nbval-current-env -n 2 --dist loadscope
 
-.PHONY: lab test lint bench notebooks
+.PHONY: lab test lint bench notebooks pictures test-stacks
 
 lab: $(VENV)/.installed
 	$(BIN)/jupyter lab notebooks/00_quickstart.ipynb $(LAB_FLAGS)
 
 test: $(VENV)/.installed
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) --nbval
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check
@@ -22,6 +24,18 @@ bench: $(VENV)/.installed
 
 notebooks: $(VENV)/.installed
 	$(BIN)/python tools/run_notebooks.py
+
+pictures: $(VENV)/.installed
+	PYTHONPATH=tests $(BIN)/python tools/take_pictures.py
+
+# Colab's versions and the newest. Saved outputs are those of the pinned set, so here the notebooks
+# only have to pass their own assertions.
+test-stacks: test-stack-colab test-stack-newest
+
+test-stack-%:
+	$(STACK_PYTHON) -m venv $(STACKS)/$*
+	$(STACKS)/$*/bin/python -m pip install --upgrade --requirement tests/stacks/$*.txt --editable ".[dev]"
+	$(STACKS)/$*/bin/python $(PYTEST) --nbval-lax
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Use Python 3.11+: make PYTHON=python3.12")'

@@ -82,8 +82,13 @@ class Section(Generic[T]):
         return Fold(self.prefix, numbers=[(layer,) for layer in self.layers]).label
 
 
-def fold(items: Sequence[T], likeness: Callable[[T], Hashable]) -> list[Section[T]]:
-    """Groups items with like names and equal `likeness`, in order of first appearance."""
+def fold(
+    items: Sequence[T], likeness: Callable[[T], Hashable], in_order: bool = False
+) -> list[Section[T]]:
+    """Groups items with like names and equal `likeness`, in order of first appearance.
+
+    With `in_order`, siblings are joined only if they follow one another.
+    """
     variants: dict[Template, dict[Hashable, Fold[T]]] = defaultdict(dict)
     for item, (template, numbers) in zip(items, _templates(i.name for i in items), strict=True):
         found, key = variants[template], likeness(item)
@@ -109,7 +114,10 @@ def fold(items: Sequence[T], likeness: Callable[[T], Hashable]) -> list[Section[
             grouped.append(((), []))
         grouped[-1][1].extend(sorted(folds, key=lambda pair: pair[1].numbers[0]))
     return [
-        Section(prefix, _merge_siblings(folds, len(prefix)) if prefix else [f for _, f in folds])
+        Section(
+            prefix,
+            _merge_siblings(folds, len(prefix), in_order) if prefix else [f for _, f in folds],
+        )
         for prefix, folds in grouped
     ]
 
@@ -146,7 +154,9 @@ def _templates(names: Iterable[str]) -> Iterable[tuple[Template, tuple[int, ...]
         yield tuple(map(stems.get, parts, parts)), tuple([values[p] for p in parts if p in values])
 
 
-def _merge_siblings(folds: list[tuple[Hashable, Fold[T]]], start: int) -> list[Fold[T]]:
+def _merge_siblings(
+    folds: list[tuple[Hashable, Fold[T]]], start: int, in_order: bool
+) -> list[Fold[T]]:
     """Joins like folds whose names differ in one word, as k_proj and v_proj do."""
     merged: list[Fold[T]] = []
     open_to: dict[Hashable, Fold[T]] = {}
@@ -167,6 +177,8 @@ def _merge_siblings(folds: list[tuple[Hashable, Fold[T]]], start: int) -> list[F
                     break
         else:
             merged.append(each)
+            if in_order:
+                open_to.clear()
             open_to.update(dict.fromkeys(keys.values(), each))
     return merged
 

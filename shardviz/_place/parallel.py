@@ -1,5 +1,6 @@
 """FSDP, tensor and expert parallelism, from what the model is made of."""
 
+import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -100,7 +101,9 @@ class ParallelSharder:
     def __repr__(self) -> str:
         options = {**self._axes(), "zero": self.zero, "head_dim": self.head_dim}
         shown = (
-            f"{k}={v!r}" for k, v in options.items() if v is not None and (k, v) != ("zero", 3)
+            f"{k}={json.dumps(v)}"
+            for k, v in options.items()
+            if v is not None and (k, v) != ("zero", 3)
         )
         return f"ParallelSharder({', '.join(shown)})"
 

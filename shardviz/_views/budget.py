@@ -59,5 +59,10 @@ def budget(snapshot: Snapshot, fullest: int) -> list[Block]:
     if chip:
         spare = chip.memory - fullest
         verdict = Span(f"{words.size(abs(spare))} {'over' if spare < 0 else 'to spare'}", "strong")
-        blocks.append(Line.of(verdict, f"of {words.size(chip.memory)} on a {chip.name}"))
+        blocks.append(
+            Line.of(
+                verdict,
+                f"{'the' if spare < 0 else 'of'} {words.size(chip.memory)} on a {chip.name}",
+            )
+        )
     return [*blocks, muted("Activations are not counted.")]

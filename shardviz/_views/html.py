@@ -121,7 +121,7 @@ def _span(span: Span) -> str:
     if not span.style:
         return f"<span>{text}</span>"
     if span.style == "code" and len(span.text) > _LONG_NAME:
-        text = text.replace(".", ".<wbr>")
+        text = re.sub(r"[.}]", r"\g<0><wbr>", text)
     tag = _TAGS.get(span.style, "span")
     return f'<{tag} class="sv-{span.style}">{text}</{tag}>'
 

@@ -90,6 +90,7 @@ def tensor_table(snapshot: Snapshot, findings: Sequence[Finding], legend: Legend
     largest_shard = max(each.items[0].shard_nbytes for each in folds)
     coarse = legend.is_large and len(folds) > _MANY_ROWS * len(stacks)
     grids = GridMaker(legend, largest_shard, most=4 if coarse else 8)
+    outlines = GridMaker(legend, largest_shard, most=4 if legend.is_large else 8)
     lone = len(snapshot.tensors) == 1
 
     def flags_of(each: Fold[TensorLayout]) -> list[Span]:
@@ -104,7 +105,7 @@ def tensor_table(snapshot: Snapshot, findings: Sequence[Finding], legend: Legend
         )
         cells = (
             Line.of(Span(name, "code"), *flags, *remarks),
-            grids.small(tensor),
+            (outlines if brief else grids).small(tensor),
             shape_line(tensor),
             Line.of(f"×{len(each.items):,}" if len(each.items) > 1 else ""),
             Line.of(f"{tensor.copies:,}" if tensor.placement.mesh else "–"),

@@ -101,7 +101,7 @@ def _described(collective: Collective, repeats: int = 1) -> Line:
         if count is None
         else f"×{count * repeats:,}" * (count * repeats != 1)
     )
-    size = f"{words.shape(collective.shape)} {words.dtype(collective.dtype)}"
+    size = f"{words.dtype(collective.dtype)}[{','.join(map(str, collective.shape))}]"
     return Line.of(
         *_kind(collective.kind, collective.axes),
         words.size(collective.nbytes),
@@ -177,7 +177,9 @@ def _steps(program: Program, findings: Sequence[Finding]) -> list[Block]:
         detail = Beside((grids.large(output), tensor_facts(output))) if output else None
         return Row(cells, weight=moved(each), flagged=bool(flags(step)), detail=detail)
 
-    groups, notes = grouped_rows(fold(steps, likeness), row, lambda each: (moved(each),))
+    groups, notes = grouped_rows(
+        fold(steps, likeness, in_order=True), row, lambda each: (moved(each),)
+    )
     columns = ("in running order", *(f"moves, {phase}" for phase in phases), "output", "shape")
     return [Table(tuple(map(Column, columns)), groups, controls=len(steps) > 1), *notes]
 

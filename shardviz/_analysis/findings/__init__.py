@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from shardviz._analysis.findings import capacity, declared, placement, splitting
+from shardviz._records.bulk import collector_paused
 from shardviz._records.finding import SEVERITIES, Finding
 from shardviz._records.snapshot import Snapshot
 
@@ -44,6 +45,7 @@ LABELS = {
 """Every code, with the mark that it leaves on its rows."""
 
 
+@collector_paused()
 def findings(snapshot: Snapshot) -> list[Finding]:
     return ranked(finding for check in _CHECKS for finding in check(snapshot))
 

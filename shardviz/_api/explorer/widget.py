@@ -13,6 +13,8 @@ from shardviz._api.explorer.choices import STRATEGIES, Choice, Subject
 from shardviz._api.explorer.spec_editor import SpecEditor, dropdown, wrapping
 from shardviz._api.layout import Layout
 from shardviz._api.plan import sizes_of
+from shardviz._records import words
+from shardviz._records.bulk import collector_paused
 from shardviz._records.chips import CHIPS
 from shardviz._records.dtypes import dtype_name
 from shardviz._records.mesh_sizes import axis_uses
@@ -22,6 +24,7 @@ from shardviz._views.page import Line, Notice, Span
 
 _DEVICE_COUNTS = [2**power for power in range(14)]
 _SHOWN_LINES = 3
+_FIRST_SHAPE = (1024, 4096)
 
 
 def explore(
@@ -41,7 +44,11 @@ def explore(
         raise TypeError("explore takes optimizer='adam' or 'sgd'; for optax, use sv.plan.")
     axes = tuple(sizes_of(mesh).items())
     dtype = None if dtype is None else dtype_name(dtype)
-    return Explorer(model, Choice(axes, next(iter(STRATEGIES)), dtype, optimizer, chip))
+    choice = Choice(axes, next(iter(STRATEGIES)), dtype, optimizer, chip)
+    if model is None:  # start with an axis on each dimension, where they divide
+        fitting = [(name,) for name, size in axes if _FIRST_SHAPE[0] % size == 0]
+        choice = replace(choice, overrides=(("tensor", (*fitting, (), ())[:2]),))
+    return Explorer(model, choice)
 
 
 def _text(description: str, value: str, width: str) -> widgets.Text:
@@ -63,7 +70,7 @@ class Explorer(widgets.VBox):
         super().__init__()
         self._syncing = False
         self._pinned: Layout | None = None
-        self._shape = _text("shape", "1024 × 4096", "220px") if model is None else None
+        self._shape = _text("shape", words.shape(_FIRST_SHAPE), "220px") if model is None else None
         self._subject = Subject.of_shape(self._shape.value) if self._shape else Subject(model)
         self._choice = choice
         self._devices = dropdown("devices", _DEVICE_COUNTS)
@@ -187,6 +194,7 @@ class Explorer(widgets.VBox):
             page = diff(self._pinned, self._plan)._page()
             self._diff.value = html.fragment(replace(page, title="Since the pinned plan"))
 
+    @collector_paused()
     def _apply(self, choice: Choice, subject: Subject | None = None) -> None:
         subject = subject or self._subject
         snapshot = subject.plan(choice)  # if this raises, nothing has changed

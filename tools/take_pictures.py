@@ -1,0 +1,44 @@
+"""Takes the README's pictures in a real JupyterLab: make pictures."""
+
+import tempfile
+from pathlib import Path
+
+import lab
+
+IMAGES = Path(__file__).parent.parent / "docs/images"
+LOAD = """
+import shardviz as sv
+from peft import LoraConfig, get_peft_model
+
+sv.ensure_devices(8)
+mesh = sv.Mesh({"data": 2, "model": 3}, sv.ParallelSharder(fsdp="data", tensor="model"))
+model = mesh.load_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+with sv.keep_sharding():
+    get_peft_model(model, LoraConfig(r=64, target_modules=["q_proj"]))
+"""
+PICTURES = {
+    "show": ("sv.show(model)", 690),
+    "explore": (
+        'sv.explore("llama-3.1-70b", "data=32, model=8", optimizer="adam", chip="v5e")',
+        800,
+    ),
+}
+
+
+def main() -> None:
+    cells = [LOAD, *(code for code, _ in PICTURES.values())]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        lab.jupyterlab(Path(folder)) as server,
+        lab.chromium() as browser,
+    ):
+        tab = server.open(browser, cells, width=1200, height=4000)
+        tab.run_all()
+        tab.page.wait_for_selector(".shardviz-live .sv-table")
+        for position, (name, (_, height)) in enumerate(PICTURES.items(), 1):
+            box = tab.page.locator(".jp-CodeCell").nth(position).bounding_box()
+            tab.page.screenshot(path=IMAGES / f"{name}.png", clip=box | {"height": height})
+
+
+if __name__ == "__main__":
+    main()
