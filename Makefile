@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LAB_FLAGS ?= $(if $(filter 0,$(shell id -u)),--allow-root)
 STACKS ?= .venv-stacks
 STACK_PYTHON ?= python3.13
 PYTEST := -m pytest --nbval-current-env -n 2 --dist loadscope
@@ -8,6 +9,7 @@ PYTEST := -m pytest --nbval-current-env -n 2 --dist loadscope
 .PHONY: lab test lint bench notebooks pictures test-stacks
 
 lab: $(VENV)/.installed
+	$(BIN)/jupyter trust notebooks/*.ipynb
 	$(BIN)/jupyter lab notebooks/00_quickstart.ipynb $(LAB_FLAGS)
 
 test: $(VENV)/.installed

@@ -130,6 +130,23 @@ def test_a_gradient_follows_its_input_whatever_the_function_prefers(spec, inside
     assert not sv.diff(x, jax.jit(gradient)(x))
 
 
+def test_a_gradient_over_part_of_an_axis():
+    x, gradient = put((8, 64), "data", "model"), sv.grad(lambda y: (y * y).sum())
+    np.testing.assert_allclose(
+        jax.jit(lambda a: gradient(a.reshape(8, 2, 32)).reshape(8, 64))(x), 2 * x
+    )
+
+
+@pytest.mark.parametrize("jacobian", [sv.jacrev, sv.jacfwd])
+def test_jitted_jacobians_under_explicit_axes(jacobian):
+    mesh = jax_mesh(explicit=True, x=8)
+    with jax.set_mesh(mesh):
+        assert only(jax.jit(jacobian(lambda a: 2 * a))(put((8,), "x", mesh=mesh))).shard_shape == (
+            8,
+            1,
+        )
+
+
 def test_cures_compose_with_other_transforms():
     x, gradient = put((8, 8), "data"), sv.grad(lambda a: (a**3).sum())
     np.testing.assert_allclose(jax.jit(jax.vmap(gradient))(x), 3 * x**2)

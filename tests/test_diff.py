@@ -43,6 +43,10 @@ def test_every_kind_of_change():
     assert sv.diff(before, after).figure().axes[0].texts
 
 
+def test_an_emptied_tree():
+    assert "1 removed" in str(sv.diff({"w": put((8,))}, {}))
+
+
 def test_grids_stand_side_by_side_with_each_devices_change(tmp_path):
     sv.layout({"w": put((8, 8), "data", "model")}).save(tmp_path / "baseline.json")
     view = Drawn(sv.diff(tmp_path / "baseline.json", {"w": jax.numpy.ones((8, 8))}).to_html())

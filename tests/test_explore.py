@@ -1,4 +1,5 @@
 import ipywidgets as widgets
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
@@ -110,3 +111,16 @@ def test_in_jupyterlab(jupyterlab, browser):
     expect(page.get_by_text("The last good plan is still shown")).to_be_visible()
     expect(view).to_contain_text("mesh data=32 × model=8")
     assert (tab.errors, tab.outside) == ([], [])
+
+
+def test_a_group_takes_in_only_like_tensors():
+    shapes = {"0.weight": (8, 8), "1.weight": (8,), "h.0.w": (8, 8), "h.1.w": (8, 8)}
+    shapes |= {"h.0.mlp.w": (8, 8), "h.1.mlp.w": (8, 8)}
+    explorer = sv.explore({name: np.ones(shape, "float32") for name, shape in shapes.items()})
+    assert control(explorer, "tensor").options == (
+        "0.weight",
+        "1.weight",
+        "h.0.w",
+        "h.1.w",
+        "h.*.mlp.w",
+    )

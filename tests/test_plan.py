@@ -180,3 +180,17 @@ def test_dtypes_as_people_type_them(dtype):
 def test_bad_input(options, message):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         sv.plan(**{"model": "llama-8b", "mesh": "data=8"} | options)
+
+
+def test_optax_masks_refer_to_the_models_own_tree():
+    tree = {"a": {"w": jnp.ones((8, 8))}, "b": [jnp.ones((8, 8))]}
+    optimizer = optax.masked(optax.trace(0.9), {"a": {"w": True}, "b": [False]})
+    state = [name for name in sv.plan(tree, "data=8", optimizer=optimizer) if "opt_state" in name]
+    assert state == ["opt_state.inner_state.trace.a.w"]
+
+
+def test_batch_statistics_are_not_trained():
+    linen_like = {"params": {"scale": jnp.ones(8)}, "batch_stats": {"mean": jnp.ones(8)}}
+    for model in (nnx.BatchNorm(8, use_bias=False, rngs=nnx.Rngs(0)), linen_like):
+        trained = [name for name in sv.plan(model, "data=8", optimizer="sgd") if "grads" in name]
+        assert [name.rpartition(".")[2] for name in trained] == ["scale"]

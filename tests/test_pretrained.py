@@ -50,11 +50,13 @@ def test_real_models_give_cpu_logits(mesh, name):
 
 def test_index_with_progress_inside_the_environment(mesh, tmp_path, capsys):
     reference = llama()
+    reference.generation_config.max_new_tokens = 7
     reference.save_pretrained(tmp_path, max_shard_size="100KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     with torchax.default_env():
         model = mesh.load_pretrained(tmp_path, attn_implementation="eager")
     assert "Loading 100%" in capsys.readouterr().err
+    assert model.generation_config.max_new_tokens == 7
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert (model.training, model.config._attn_implementation) == (False, "eager")
     assert_same_tensors(model, reference)

@@ -260,3 +260,13 @@ def test_two_processes_show_all_devices():
     finally:
         for worker in workers:
             worker.kill()
+
+
+def test_show_inside_jit_draws_a_layout_that_no_spec_can_write(capsys):
+    @jax.jit
+    def f(x):
+        sv.show(2 * x.reshape(8, 2, 32))
+        return x
+
+    f(put((8, 64), "data", "model"))
+    assert "each shard 4 × 1 × 16" in capsys.readouterr().out

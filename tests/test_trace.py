@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from flax import nnx
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from jax.sharding import NamedSharding
@@ -284,3 +285,59 @@ def test_upstream_still_needs_the_dump():
     compiled = jax.jit(jnp.matmul).lower(*(x.astype("bfloat16") for x in operands)).compile()
     (line,) = (line for line in compiled.as_text().splitlines() if " all-reduce(" in line)
     assert "= f32[" in line, "the final HLO keeps its dtypes: reconsider _compat/hlo_dump.py"
+
+
+def test_layouts_over_part_of_an_axis():
+    mesh = megatron()
+    model = mesh.shard_model(llama(num_attention_heads=4, num_key_value_heads=2))
+    trace = sv.trace(model, tokens(mesh, "data"), grad=True)
+    assert trace.activations["model.layers.0.self_attn.q_proj"].shard_shape == (4, 32, 16)
+
+
+def test_upstream_still_cannot_inspect_part_of_an_axis():
+    def f(x):
+        jax.debug.inspect_array_sharding(2 * x.reshape(8, 2, 32), callback=lambda _: None)
+        return x
+
+    with pytest.raises(jax.errors.JaxRuntimeError):  # or else remove _compat/chosen_shardings.py
+        jax.jit(f)(put((8, 64), "data", "model"))
+
+
+@pytest.mark.parametrize("form", ["method", "argument", "nnx", "nnx by sharder"])
+def test_weights_count_wherever_the_model_stands(form):
+    mesh, options = megatron(), {}
+    model = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.Linear(64, 16))
+    if "nnx" in form:
+        rngs = nnx.Rngs(0)
+        layers = nnx.Linear(16, 64, rngs=rngs), nnx.Linear(64, 16, rngs=rngs)
+        model = nnx.Sequential(*layers, nnx.Dropout(0.5, rngs=rngs))
+    if "sharder" in form:
+        options = {"mesh": mesh}
+    else:
+        mesh.shard_model(model)
+    call = {"method": lambda: (model.forward,), "argument": lambda: (lambda m, x: m(x), model)}
+    arguments = (*call.get(form, lambda: (model,))(), put((8, 16), "data"))
+    assert moves(sv.trace(*arguments, **options)) == [("all-reduce", ("model",))]
+    backward = sv.trace(*arguments, grad=True, **options).collectives
+    assert ("all-reduce", ("data",), "backward") in {(c.kind, c.axes, c.phase) for c in backward}
+
+
+def test_closed_over_weights_give_a_warning():
+    w = put((16, 16), "model")
+    with pytest.warns(UserWarning, match="closes over 1 sharded array") as warned:
+        sv.trace(lambda x: x @ w, put((8, 16), "data"))
+    assert warned[0].filename == __file__
+
+
+def test_modules_with_nothing_to_train():
+    assert sv.trace(torch.nn.Softmax(1), put((8, 16), "data")).collectives == []
+    with pytest.raises(ValueError, match="nothing to differentiate by"):
+        sv.trace(torch.nn.Softmax(1), put((8, 16), "data"), grad=True)
+
+
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype")  # from torchax's arange
+def test_a_table_of_positions_is_not_a_lost_batch():
+    mesh = megatron()
+    config = hf.T5Config(d_model=32, d_kv=4, d_ff=64, num_layers=1, vocab_size=64)
+    model = mesh.shard_model(hf.T5EncoderModel(config).eval())
+    sv.check(sv.trace(model, tokens(mesh, "data", length=8)))

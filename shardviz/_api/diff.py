@@ -14,7 +14,7 @@ from shardviz._api.result import Result
 from shardviz._api.show import show
 from shardviz._records import words
 from shardviz._records.finding import Finding
-from shardviz._records.snapshot import Match, name_pattern
+from shardviz._records.snapshot import Match, Snapshot, name_pattern
 from shardviz._records.tensor import TensorLayout
 from shardviz._views.diff_page import diff_page
 from shardviz._views.page import Page
@@ -106,6 +106,14 @@ def _describe(tensor: TensorLayout | None) -> str:
     return f"{words.shape(tensor.shape)} {tensor.dtype}, {tensor.placement}" if tensor else ""
 
 
+def _side(obj: Any) -> Layout:
+    if isinstance(obj, str | os.PathLike):
+        return load(obj)
+    return (
+        Layout(Snapshot("Tensors", ())) if isinstance(obj, dict | list) and not obj else layout(obj)
+    )
+
+
 def diff(before: Any, after: Any) -> Diff:
     """Compares two models, layouts or traces by where data lies, not by how specs are spelled.
 
@@ -120,7 +128,7 @@ def diff(before: Any, after: Any) -> Diff:
         return _TraceDiff(before, after)
     if traces:
         raise TypeError("A trace can be compared only with another trace.")
-    old, new = (load(x) if isinstance(x, str | os.PathLike) else layout(x) for x in (before, after))
+    old, new = _side(before), _side(after)
     return Diff(old, new, changes(old._snapshot, new._snapshot))
 
 
@@ -139,7 +147,7 @@ class watch:
         self._obj = obj
 
     def __enter__(self) -> Self:
-        self._before = layout(self._obj)
+        self._before = _side(self._obj)
         return self
 
     def __exit__(

@@ -13,12 +13,12 @@ from shardviz._api.layout import Layout
 from shardviz._api.result import Result
 from shardviz._place.mesh import Mesh
 from shardviz._place.specs import Sharder
-from shardviz._read.leaves import is_torch
+from shardviz._read.leaves import is_module
 from shardviz._records.chips import chip_of
 from shardviz._records.communication import Collective, Program
 from shardviz._records.finding import Finding
 from shardviz._records.snapshot import Match, name_pattern
-from shardviz._trace.programs import trace_function, trace_module
+from shardviz._trace.programs import Request, trace_call
 from shardviz._views.page import Page
 from shardviz._views.trace_page import trace_page
 
@@ -85,7 +85,7 @@ def trace(
     """Compiles a call without running it, and lists what it would move between devices.
 
     Args:
-        fn_or_model: A JAX function, a torch function or a torch module, which may be on meta.
+        fn_or_model: A JAX or torch function, or a torch or NNX module, which may have no data.
         args: Its arguments, as arrays, tensors or shapes. One without a sharding is replicated.
         grad: Adds the backward pass, for a module's parameters or a function's first argument. It
             differentiates the sum of the first floating-point result, with `jax.grad`, or with
@@ -103,8 +103,10 @@ def trace(
         raise TypeError(f"trace takes a function or a torch module, not {fn_or_model!r:.60}.")
     if mesh is None and sharder is not None:
         raise ValueError("sharder= needs mesh= too.")
-    is_module = is_torch(fn_or_model, "Module")
-    if grad and not (args or is_module):
+    has_model = any(
+        map(is_module, (fn_or_model, getattr(fn_or_model, "__self__", None), *args[:1]))
+    )
+    if grad and not (args or has_model):
         raise TypeError("grad=True differentiates by the first argument, and there is none.")
     hardware = None if chip is None else chip_of(chip)
     if hardware and not hardware.link:
@@ -113,8 +115,7 @@ def trace(
     if mesh is not None:
         mesh = mesh if isinstance(mesh, Mesh) else Mesh(mesh)
         jax_mesh = mesh.jax_mesh
-        sharder = mesh._choose(sharder) if is_module or sharder is not None else None
+        sharder = mesh._choose(sharder) if has_model or sharder is not None else None
     transform = grad if callable(grad) else jax.grad if grad else None
-    tracer = trace_module if is_module else trace_function
-    program = tracer(fn_or_model, args, kwargs, transform, jax_mesh, sharder)
+    program = trace_call(fn_or_model, Request(args, kwargs, transform, jax_mesh, sharder))
     return Trace(with_estimates(program, hardware) if hardware else program)

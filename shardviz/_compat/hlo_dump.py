@@ -15,14 +15,14 @@ import jax
 _MIN_TIME = "jax_persistent_cache_min_compile_time_secs"
 
 
-def lower_afresh(function: Callable[..., Any], *args: Any) -> Any:
+def trace_afresh(function: Callable[..., Any], *args: Any) -> Any:
     """Under a name that no cache has seen, since a cache hit writes no dump."""
 
     def unique(*args: Any) -> Any:
         return function(*args)
 
     unique.__name__ = f"traced_{uuid.uuid4().hex}"
-    return jax.jit(unique, keep_unused=True).lower(*args)
+    return jax.jit(unique, keep_unused=True).trace(*args)
 
 
 @contextlib.contextmanager

@@ -51,6 +51,7 @@ def _first_laid_out_as_second(rank: int) -> Any:
     op = custom_partitioning(first)
     op.def_partition(
         partition=partition,
+        decode_shardings=False,  # a layout over part of an axis has no PartitionSpec
         infer_sharding_from_operands=lambda _mesh, operands, _result: operands[1].sharding,
         sharding_rule=f"{own}, {shared} -> {shared}",
     )

@@ -48,17 +48,25 @@ def _like(derivative: Any, x: Any) -> Any:
     if not isinstance(x, jax.Array) or derivative.dtype == jax.dtypes.float0:
         return derivative
     if isinstance(x, jax.core.Tracer):
+        typed = jax.typeof(x).sharding
+        if typed.mesh.explicit_axes and not typed.mesh.manual_axes:
+            with jax.sharding.use_abstract_mesh(typed.mesh):
+                return jax.sharding.reshard(derivative, behind(typed, derivative.ndim - x.ndim))
         if not jax_internals.compiler_chooses_layout(x):
             return derivative
         return laid_out_like(derivative, jnp.broadcast_to(x, derivative.shape))
     sharding = x.sharding
     if not isinstance(sharding, NamedSharding):
         return derivative
-    leading = (None,) * (derivative.ndim - x.ndim)
-    sharding = sharding.update(spec=PartitionSpec(*leading, *sharding.spec))
+    sharding = behind(sharding, derivative.ndim - x.ndim)
     if isinstance(derivative, jax.core.Tracer) and not sharding.mesh.explicit_axes:
         return jax.lax.with_sharding_constraint(derivative, sharding)
     return jax.device_put(derivative, sharding)
+
+
+def behind(sharding: NamedSharding, dims: int) -> NamedSharding:
+    """The sharding, behind some new dimensions that aren't split."""
+    return sharding.update(spec=PartitionSpec(*[None] * dims, *sharding.spec))
 
 
 def shardings_like(tree: Any, params: Any) -> Any:

@@ -62,7 +62,7 @@ def lay_out(
                 _beside(t, f"grads.{t.name}", "gradient", t.dtype, t.itemsize)
                 for t in for_gradients
             ),
-            *_optimizer_state(optimizer, for_state, mesh),
+            *_optimizer_state(optimizer, for_state, mesh, model.names),
         ]
     return replace(model.snapshot, tensors=tuple(tensors), idle_devices=0, chip=capacity)
 
@@ -78,7 +78,7 @@ def _beside(tensor: TensorLayout, name: str, kind: str, dtype: str, itemsize: in
 
 
 def _optimizer_state(
-    optimizer: Any, weights: list[TensorLayout], mesh: DeviceMesh
+    optimizer: Any, weights: list[TensorLayout], mesh: DeviceMesh, names: Any
 ) -> Iterator[TensorLayout]:
     name = optimizer.strip().lower() if isinstance(optimizer, str) else None
     if name in ("adam", "adamw"):
@@ -90,7 +90,7 @@ def _optimizer_state(
         narrow = (tensor for tensor in weights if tensor.itemsize < 4)
         yield from (_beside(t, f"master.{t.name}", "master copy", "float32", 4) for t in narrow)
     elif callable(getattr(optimizer, "init", None)):
-        yield from _optax_state(optimizer, weights, mesh)
+        yield from _optax_state(optimizer, weights, mesh, names)
     elif name != "sgd":
         raise ValueError(
             f"Unknown optimizer {optimizer!r:.60}. Give 'adam', 'sgd' or an optax transformation."
@@ -98,9 +98,14 @@ def _optimizer_state(
 
 
 def _optax_state(
-    optimizer: Any, weights: list[TensorLayout], mesh: DeviceMesh
+    optimizer: Any, weights: list[TensorLayout], mesh: DeviceMesh, names: Any
 ) -> Iterator[TensorLayout]:
-    state = jax.eval_shape(optimizer.init, {t.name: shapedtype(t.shape, t.dtype) for t in weights})
+    shapes = {tensor.name: shapedtype(tensor.shape, tensor.dtype) for tensor in weights}
+    # Masks and labels refer to the model's own structure.
+    whole_tree = set(jax.tree.leaves(names)) == shapes.keys()
+    state = jax.eval_shape(
+        optimizer.init, jax.tree.map(shapes.get, names) if whole_tree else shapes
+    )
     parameters = Parameters((tensor.name, tensor.shape, tensor) for tensor in weights)
     order = {tensor.name: i for i, tensor in enumerate(weights)}
     placed = []

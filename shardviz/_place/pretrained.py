@@ -119,7 +119,10 @@ def _empty_model(checkpoint: Checkpoint, model_class: Any, config: Mapping[str, 
     if model_class is None or hasattr(model_class, "from_pretrained"):
         from shardviz._read.configs import meta_model, read_config
 
-        return meta_model(read_config(checkpoint.folder / "config.json", **config), model_class)
+        model = meta_model(read_config(checkpoint.folder / "config.json", **config), model_class)
+        if model.can_generate() and (checkpoint.folder / "generation_config.json").is_file():
+            model.generation_config = model.generation_config.from_pretrained(checkpoint.folder)
+        return model
     if config:
         raise TypeError(f"{', '.join(config)}: only a transformers model has a config to override.")
 

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
+from shardviz._place.derivatives import behind
 from shardviz._read.objects import read
 from shardviz._records import words
 from shardviz._records.outcome import TRANSFORMS, Outcome
@@ -71,7 +72,7 @@ def _batch_of(x: Any) -> Any:
     sharding = getattr(x, "sharding", None)
     if not isinstance(sharding, NamedSharding):
         return batch
-    return jax.device_put(batch, sharding.update(spec=PartitionSpec(None, *sharding.spec)))
+    return jax.device_put(batch, behind(sharding, 1))
 
 
 def _outcome(measurement: Callable[[], Any], source: Snapshot) -> Outcome:
@@ -88,7 +89,7 @@ def _outcome(measurement: Callable[[], Any], source: Snapshot) -> Outcome:
 def _has_lost(result: TensorLayout, source: Snapshot) -> bool:
     """Whether a result that still has a split dimension of its input is split less."""
     own = [t for t in source.tensors if f".{result.name}".endswith(f".{t.name}")]
-    return any(
+    return result.placement.mesh is not None and any(
         math.prod(result.splits) < math.prod(tensor.splits)
         and all(
             n in result.shape

@@ -11,7 +11,7 @@ import numpy as np
 from shardviz._read import builtin_models, checkpoints
 from shardviz._read.leaves import is_torch
 from shardviz._read.model_facts import ModelFacts
-from shardviz._read.objects import inspect
+from shardviz._read.objects import Found, inspect
 from shardviz._read.roles import with_model_facts
 from shardviz._records.dtypes import ITEMSIZES, dtype_name, is_float
 from shardviz._records.placement import META
@@ -26,6 +26,8 @@ class Blueprint:
     snapshot: Snapshot
     facts: ModelFacts
     frozen: frozenset[str] = frozenset()
+    names: Any = None
+    """For a plain pytree, the same tree with each tensor's name in its place."""
 
     def cast(self, dtype: Any) -> "Blueprint":
         """With floating-point weights in another dtype. Buffers keep theirs."""
@@ -56,7 +58,16 @@ def blueprint(model: Any) -> Blueprint:
         if not tensor.value.requires_grad
     )
     stored = tuple(map(_as_stored, snapshot.tensors))
-    return Blueprint(replace(snapshot, tensors=stored), facts, frozenset(frozen))
+    return Blueprint(
+        replace(snapshot, tensors=stored), facts, frozenset(frozen), _tree_of_names(model, found)
+    )
+
+
+def _tree_of_names(model: Any, found: list[Found]) -> Any:
+    if any(leaf.put for tensor in found for leaf in tensor.leaves):
+        return None
+    names = {id(leaf.value): tensor.layout.name for tensor in found for leaf in tensor.leaves}
+    return jax.tree.map(lambda leaf: names.get(id(leaf), ""), model)
 
 
 def _as_stored(tensor: TensorLayout) -> TensorLayout:

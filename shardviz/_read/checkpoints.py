@@ -79,7 +79,8 @@ def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
 
 
 def _download(name: str, revision: str | None) -> Path:
-    from_hub(name, "config.json", revision)
+    for optional in ("config.json", "generation_config.json"):
+        from_hub(name, optional, revision)
     main = from_hub(name, _SINGLE, revision) or from_hub(name, _INDEX, revision)
     if main is None:
         raise FileNotFoundError(f"{name} has no {_SINGLE} or {_INDEX} on the hub.")

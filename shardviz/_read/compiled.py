@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from shardviz._compat import jax_internals
+from shardviz._compat.chosen_shardings import when_chosen
 from shardviz._read.jax_arrays import read_mesh, read_sharding, with_axis_names
 from shardviz._read.leaves import is_torch
 from shardviz._read.objects import Found
@@ -65,4 +66,4 @@ def inspect_layout(layout: TensorLayout, tracer: Any, then: Callable[[TensorLayo
             placement = with_axis_names(placement, mesh)
         then(replace(layout, placement=placement))
 
-    jax.debug.inspect_array_sharding(tracer, callback=receive)
+    when_chosen(tracer, receive)

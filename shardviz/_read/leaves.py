@@ -85,7 +85,11 @@ def _children(node: Node) -> Iterable[Node]:
 
         return module_children(node)
     if flax_internals.is_nnx_variable(value):
-        kind = "parameter" if isinstance(value, sys.modules["flax.nnx"].Param) else node.kind
+        kind = (
+            "parameter"
+            if isinstance(value, sys.modules["flax.nnx"].Param)
+            else node.kind or "buffer"
+        )
         put = partial(flax_internals.set_nnx_value, value)
         annotation = flax_internals.nnx_annotation(value)
         return [Node(node.name, flax_internals.nnx_value(value), kind, put, annotation)]
@@ -97,6 +101,8 @@ def _children(node: Node) -> Iterable[Node]:
     if flax_internals.is_linen_box(value):
         annotation = flax_internals.linen_annotation(value)
         return [node._replace(value=value.value, put=None, annotation=annotation)]
+    if node.name.rpartition(".")[2] in ("batch_stats", "cache") and not node.kind:  # linen's
+        node = node._replace(kind="buffer")
     if _is_optimizer_state(value):
         node = node._replace(kind="optimizer state")
     return _container_children(node)

@@ -36,8 +36,8 @@ class Reading(NamedTuple):
     snapshot: Snapshot
 
 
-def read(obj: Any) -> Snapshot:
-    return inspect(obj, gradients=True).snapshot
+def read(obj: Any, may_be_empty: bool = False) -> Snapshot:
+    return inspect(obj, gradients=True, may_be_empty=may_be_empty).snapshot
 
 
 def find(obj: Any) -> list[Found]:
@@ -46,10 +46,10 @@ def find(obj: Any) -> list[Found]:
 
 
 @collector_paused()
-def inspect(obj: Any, gradients: bool = False) -> Reading:
+def inspect(obj: Any, gradients: bool = False, may_be_empty: bool = False) -> Reading:
     modules: dict[str, Any] = {}
     nodes = _uniquely_named(leaves(obj, modules))
-    if not nodes:
+    if not nodes and not may_be_empty:
         raise ValueError(f"Found no tensors in this {type(obj).__name__}. {_advice(obj)}")
     groups = _tied_groups(nodes)
     has_torch = any(is_torch(group[0].value) for group in groups)

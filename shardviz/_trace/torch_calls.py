@@ -1,6 +1,7 @@
 """Torch modules and functions as pure JAX functions."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -27,10 +28,10 @@ def pure_function(function: Callable[..., Any]) -> Callable[..., Any]:
 class ModuleCall:
     """Calls a module as `call(parameters, others, *args, **kwargs)`, with arrays by name."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, method: str | Callable[..., Any]) -> None:
         self.modules = dict(model.named_modules())
         self.outputs: dict[str, TensorLayout] = {}
-        self._functional = interop.JittableModule(model)
+        self._call = partial(interop.JittableModule(model).functional_call, method)
         self.progress = tqdm(
             desc="Tracing",
             total=2 * len(self.modules),  # compiling takes about as long again
@@ -40,9 +41,7 @@ class ModuleCall:
 
     def __call__(self, parameters: Any, others: Any, /, *args: Any, **kwargs: Any) -> Any:
         with observed(self.modules, self.outputs, self.progress.update):
-            result = _call(
-                self._functional.functional_call, "forward", parameters, others, *args, **kwargs
-            )
+            result = _call(self._call, parameters, others, *args, **kwargs)
         self.progress.set_description("Compiling")
         return result
 

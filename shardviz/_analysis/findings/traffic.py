@@ -68,11 +68,14 @@ def _regathered(program: Program) -> Iterator[Finding]:
 
 def _batch_unsplit(program: Program) -> Iterator[Finding]:
     size, axes = _batch(program)
+    # Where the sequence is as long as the batch, a table of positions looks like a whole batch.
+    ambiguous = any(size in tensor.shape[1:] for tensor in program.inputs.tensors)
     lost = [
         tensor
         for tensor in program.activations.tensors
         if tensor.kind == "activation" and len(tensor.shape) > 1 and tensor.shape[0] == size
         if tensor.placement.mesh and tensor.splits[0] == 1 and not is_tiny(tensor)
+        if not ambiguous or {*axes} & {*sum(tensor.placement.spec, ())}
     ]
     if lost:
         nbytes = sum(tensor.shard_nbytes for tensor in lost)

@@ -1,5 +1,6 @@
 """What the explorer's controls stand for: a plan, a sharder, and the code that makes them."""
 
+import fnmatch
 import glob
 import json
 import math
@@ -112,11 +113,19 @@ class Subject:
 
     @cached_property
     def groups(self) -> dict[str, list[TensorLayout]]:
-        """The tensors, under globs that take in all of their layers."""
+        """The tensors, under globs that take in all of their layers and nothing else."""
         groups: dict[str, list[TensorLayout]] = {}
         for tensor in self._by_dtype[None].snapshot.tensors:
             groups.setdefault(_LAYER_NUMBER.sub("*", glob.escape(tensor.name)), []).append(tensor)
-        return groups
+        names, exact = list(self._by_dtype[None].snapshot.by_name), {}
+        for pattern, group in groups.items():
+            own = {name for tensor in group for name in tensor.names}
+            alike = len({tensor.shape for tensor in group}) == 1
+            if len(group) > 1 and alike and own >= {*fnmatch.filter(names, pattern)}:
+                exact[pattern] = group
+            else:
+                exact |= {glob.escape(tensor.name): [tensor] for tensor in group}
+        return exact
 
     def _blueprint(self, dtype: str | None) -> Blueprint:
         if dtype not in self._by_dtype:
