@@ -139,6 +139,8 @@ def test_a_gradient_over_part_of_an_axis():
 
 @pytest.mark.parametrize("jacobian", [sv.jacrev, sv.jacfwd])
 def test_jitted_jacobians_under_explicit_axes(jacobian):
+    if jacobian is sv.jacrev and jax.__version_info__ < (0, 8):
+        pytest.skip("jax.jacrev itself fails under Explicit axes")
     mesh = jax_mesh(explicit=True, x=8)
     with jax.set_mesh(mesh):
         assert only(jax.jit(jacobian(lambda a: 2 * a))(put((8,), "x", mesh=mesh))).shard_shape == (

@@ -341,3 +341,9 @@ def test_a_table_of_positions_is_not_a_lost_batch():
     config = hf.T5Config(d_model=32, d_kv=4, d_ff=64, num_layers=1, vocab_size=64)
     model = mesh.shard_model(hf.T5EncoderModel(config).eval())
     sv.check(sv.trace(model, tokens(mesh, "data", length=8)))
+
+
+def test_a_large_model_shows_progress(capsys):
+    model = torch.nn.Sequential(*(torch.nn.Identity() for _ in range(100)))
+    sv.trace(model, put((8, 16), "data"))
+    assert "Compiling: 100%" in capsys.readouterr().err

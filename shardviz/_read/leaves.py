@@ -33,9 +33,14 @@ class Node(NamedTuple):
         return Node(f"{self.name}.{key}" if self.name else str(key), value, self.kind, put)
 
 
-def is_torch(value: Any, name: str = "Tensor") -> bool:
+def is_torch(value: Any) -> bool:
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, getattr(torch, name, None) or torch.nn.Module)
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_torch_module(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
 
 
 def is_tensor(value: Any) -> bool:
@@ -43,7 +48,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def is_module(value: Any) -> bool:
-    return is_torch(value, "Module") or flax_internals.is_nnx_object(value)
+    return is_torch_module(value) or flax_internals.is_nnx_object(value)
 
 
 def leaves(obj: Any, modules: dict[str, Any] | None = None) -> list[Node]:
@@ -80,7 +85,7 @@ def leaves(obj: Any, modules: dict[str, Any] | None = None) -> list[Node]:
 
 def _children(node: Node) -> Iterable[Node]:
     value = node.value
-    if is_torch(value, "Module"):
+    if is_torch_module(value):
         from shardviz._read.torch_modules import module_children
 
         return module_children(node)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardviz._compat import transformers_facts
-from shardviz._read.leaves import is_torch, leaves
+from shardviz._read.leaves import is_torch_module, leaves
 
 _HEAD_SIZES = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "d_head")
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads")
@@ -32,7 +32,7 @@ def model_facts(modules: Mapping[str, Any]) -> ModelFacts:
             for key in keys:
                 if type(attributes.get(key)) is int and attributes[key] > 0:
                     known.setdefault(name, attributes[key])
-        if is_torch(module, "Module"):
+        if is_torch_module(module):
             facts.layers[name] = _layer_kind(module)
         if "config" in attributes and transformers_facts.is_model(module):
             prefix = f"{name}." if name else ""
@@ -46,7 +46,7 @@ def model_facts(modules: Mapping[str, Any]) -> ModelFacts:
 def _unwrapped(modules: Mapping[str, Any]) -> dict[str, Any]:
     """The modules, with those inside a JittableModule in its place."""
     found = dict(modules)
-    if any(is_torch(module, "Module") for module in modules.values()):
+    if any(is_torch_module(module) for module in modules.values()):
         from shardviz._read.torch_modules import wrapped_module
 
         for name, module in modules.items():

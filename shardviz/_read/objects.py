@@ -10,7 +10,7 @@ import jax
 
 from shardviz._compat import jax_internals
 from shardviz._read.jax_arrays import read_array
-from shardviz._read.leaves import Node, is_tensor, is_torch, leaves
+from shardviz._read.leaves import Node, is_tensor, is_torch, is_torch_module, leaves
 from shardviz._read.model_facts import ModelFacts, model_facts
 from shardviz._read.roles import with_model_facts
 from shardviz._records.bulk import collector_paused
@@ -131,7 +131,7 @@ def _title(obj: Any) -> str:
         return "Tensor" if is_torch(obj) else "Array"
     if type(obj) in (dict, list, tuple, OrderedDict):
         return "Tensors"
-    if is_torch(obj, "Module"):
+    if is_torch_module(obj):
         from shardviz._read.torch_modules import wrapped_module
 
         obj = wrapped_module(obj)

@@ -15,7 +15,7 @@ from shardviz._place import models
 from shardviz._place.specs import Sharder
 from shardviz._read.hlo import read_collectives
 from shardviz._read.jax_arrays import read_mesh
-from shardviz._read.leaves import is_module, is_tensor, is_torch, leaves
+from shardviz._read.leaves import is_module, is_tensor, is_torch, is_torch_module, leaves
 from shardviz._read.objects import inspect, read
 from shardviz._records import words
 from shardviz._records.communication import Program
@@ -41,7 +41,7 @@ def trace_call(function: Function, request: Request) -> Program:
         model, method, args = function, "__call__", request.args
     elif is_module(owner):
         model, method, args = owner, function.__name__, request.args
-    elif request.args and is_torch(request.args[0], "Module"):
+    elif request.args and is_torch_module(request.args[0]):
         return _trace_module(request.args[0], function, replace(request, args=request.args[1:]))
     else:
         return _trace_function(function, getattr(function, "__name__", "function"), request)
@@ -49,7 +49,7 @@ def trace_call(function: Function, request: Request) -> Program:
     def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(model, method)(*args, **kwargs)
 
-    if is_torch(model, "Module"):
+    if is_torch_module(model):
         return _trace_module(
             model, "forward" if method in ("__call__", "forward") else call, request
         )
