@@ -1,3 +1,4 @@
+import itertools
 import re
 
 import jax
@@ -8,6 +9,8 @@ from hypothesis import strategies as st
 
 import shardviz as sv
 from shardviz._analysis.folding import fold
+from shardviz._records.placement import DeviceMesh
+from shardviz._views.legend import Legend
 from shardviz._views.rows import name_patterns
 from support import Drawn, arrays, jax_mesh, only, planned, put, run_python
 
@@ -85,11 +88,28 @@ def test_only_a_lone_tensor_opens_at_once():
     assert "<details open>" not in sv.layout([put((8,)), put((4,))]).to_html()
 
 
-@pytest.mark.parametrize("sizes", [{"x": 256}, {"x": 32, "y": 8}, {"x": 1024, "y": 8}])
+@pytest.mark.parametrize(
+    "sizes", [{"x": 256}, {"x": 32, "y": 8}, {"x": 1024, "y": 8}, {"x": 128, "y": 64}]
+)
 def test_large_meshes_stay_small_and_say_what_is_left_out(sizes):
     html = sv.layout(stack(128, **sizes)).to_html()
     assert len(html) < 100_000
     assert re.search(r"[\d,]+ of [\d,]+ tiles left out", html)
+
+
+@pytest.mark.parametrize("mesh", ["data=1024,model=8", "data=128,model=64", "dp=16,fsdp=64,tp=8"])
+def test_a_training_plan_on_8192_devices_stays_small(mesh):
+    assert len(sv.plan("llama-405b", mesh, optimizer="adam").to_html().encode()) < 300_000
+
+
+@given(st.sets(st.integers(0, 23), min_size=1))
+def test_any_set_of_devices_is_written_exactly_for_the_script(ids):
+    written = []
+    for block in Legend([DeviceMesh.of_sizes({"x": 24})]).slots("", sorted(ids)).split():
+        first, *axes = ([int(n) for n in axis.split("*")] for axis in block.split("+"))
+        offsets = itertools.product(*(range(0, count * step, step) for count, step in axes))
+        written += [first[0] + sum(offset) for offset in offsets]
+    assert sorted(written) == sorted(ids)
 
 
 def test_fifty_thousand_experts_fold_into_one_row():

@@ -4,6 +4,9 @@ import colorsys
 from collections.abc import Sequence
 from functools import lru_cache
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shardviz._records import words
 from shardviz._records.placement import DeviceMesh
 
@@ -36,20 +39,13 @@ def _coordinate_color(hue: float, shade: float) -> str:
     return _hex([255 * channel for channel in rgb])
 
 
-def strided_runs(numbers: Sequence[int]) -> list[tuple[int, int, int]]:
-    """Sorted numbers as (first, last, step) runs."""
-    step = numbers[1] - numbers[0] if len(numbers) > 1 else 1
-    if list(numbers) == list(range(numbers[0], numbers[-1] + 1, step)):
-        return [(numbers[0], numbers[-1], step)]
-    return [(first, last, 1) for first, last in words.runs(numbers)]
-
-
 def device_label(ids: Sequence[int], most: int = 4) -> str:
     """Sorted ids as "0,4", "0–3" or "0,8,…,248"."""
-    (first, last, step), *others = strided_runs(ids)
-    if len(ids) <= 2 or (len(ids) <= most and (others or step > 1)):
+    first, last = ids[0], ids[-1]
+    if len(ids) <= 2 or (len(ids) <= most and last - first >= len(ids)):
         return ",".join(map(str, ids))
-    if not others and step > 1:
+    step = ids[1] - first
+    if step > 1 and list(ids) == list(range(first, last + 1, step)):
         return f"{first},{first + step},…,{last}"
     return words.ranges(ids, most=most)
 
@@ -90,7 +86,25 @@ class Legend:
         return tuple(self.color(platform, number) for number in shown)
 
     def slots(self, platform: str, ids: Sequence[int]) -> str:
-        """The devices as the script reads them: "3", "0:7:1" or "0:1:1 4:5:1"."""
-        slots = sorted(map(self._slots[platform].__getitem__, ids))
-        runs = strided_runs(slots)
-        return " ".join(f"{a}:{b}:{step}" if b > a else str(a) for a, b, step in runs)
+        """The devices as the script reads them: "3", or "0+2*1+32*8" for a block of the mesh.
+
+        That is a first slot, then how many steps of what size along each axis. A set that is no
+        such block is written as several, parted by spaces.
+        """
+        slots = np.array(sorted(map(self._slots[platform].__getitem__, ids)))
+        steps = _steps(slots)
+        if steps is not None:
+            return f"{slots[0]}{steps}"
+        runs = words.runs(slots.tolist())
+        return " ".join(f"{first}+{last - first + 1}*1" for first, last in runs)
+
+
+def _steps(slots: NDArray[np.int64]) -> str | None:
+    if len(slots) == 1:
+        return ""
+    gaps = np.diff(slots)
+    count = int(np.argmax(np.append(gaps, 0) != gaps[0])) + 1
+    if len(slots) % count or (np.diff(slots.reshape(-1, count)) != gaps[0]).any():
+        return None
+    outer = _steps(slots[::count])
+    return None if outer is None else f"+{count}*{gaps[0]}{outer}"

@@ -10,7 +10,7 @@
     const known = new WeakMap();
     return (key) => (known.has(key) ? known : known.set(key, compute(key))).get(key);
   };
-  const range = (first, last = first, step = 1) =>
+  const range = (first, last, step = 1) =>
     Array.from({ length: Math.floor((last - first) / step) + 1 }, (_, i) => first + i * step);
 
   const wordsOf = (choice) => {
@@ -27,8 +27,13 @@
   const textOf = memo((row) =>
     all(row.rows[0], ":scope > td > :not(.sv-grid, .sv-bar)")
       .map((part) => part.textContent).join(" ").toLowerCase());
-  const devicesOf = memo((cell) =>
-    cell.dataset.devices.split(" ").flatMap((run) => range(...run.split(":").map(Number))));
+  const slotsOf = (block) => {
+    const [[first], ...axes] = block.split("+").map((axis) => axis.split("*").map(Number));
+    return axes.reduce(
+      (slots, [count, step]) => slots.flatMap((slot) => range(slot, slot + (count - 1) * step, step)),
+      [first]);
+  };
+  const devicesOf = memo((cell) => cell.dataset.devices.split(" ").flatMap(slotsOf));
   const modelOrder = memo((table) => [...table.tBodies]);
 
   // Every word must occur, in one name or in the row's text. A * stands for anything.
