@@ -40,6 +40,12 @@ def test_version_1_opens():
     assert layout.device_nbytes == dict.fromkeys(range(8), 64)
 
 
+def test_version_1_plan_opens_with_its_chip_and_heads():
+    plan = sv.load(ROOT / "tests/saved/version-1-plan.json")
+    assert (plan.planned, plan["grads.in_proj_weight"].kind) == (True, "gradient")
+    assert [finding.code for finding in plan.findings] == ["over-capacity", "split-qkv"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_json_as_people_save_it(layout, saved, encoding):
     saved.write_bytes(saved.read_text().replace("\n", "\r\n").encode(encoding))

@@ -34,8 +34,9 @@ def bytes_by_kind(counted: Iterable[tuple[TensorLayout, int]]) -> Counter[str]:
 
 
 def stacked_bar(held: Mapping[str, int], scale: int, chip: Chip | None, text: str = "") -> Bar:
+    whole = max(scale, sum(held.values()))  # a bar past the scale just fills it
     parts = tuple(
-        (held[kind] / scale, color) for kind, color in KIND_COLORS.items() if held.get(kind)
+        (held[kind] / whole, color) for kind, color in KIND_COLORS.items() if held.get(kind)
     )
     limit = chip.memory / scale if chip and chip.memory <= scale else 0
     return Bar(parts, text, width=280, limit=limit)

@@ -14,6 +14,7 @@ from shardviz._views.budget import stacked_bar
 from shardviz._views.page import Block, muted
 
 _ROW_PIXELS = 22
+_WIDEST_RATIO = 8
 
 
 class Chart:
@@ -53,7 +54,9 @@ def _bars(subject: Subject, options: list[Choice]) -> list[Block]:
 
     measured = list(map(measure, options))
     chip = None if options[0].chip is None else chip_of(options[0].chip)
-    scale = max([1, chip.memory if chip else 0, *(held.total() for held in measured if held)])
+    totals = [held.total() for held in measured if held] or [1]
+    # One hopeless mesh mustn't shrink the others' bars to nothing.
+    scale = max(min(max(totals), _WIDEST_RATIO * min(totals)), chip.memory if chip else 1)
 
     def bar(held: Counter[str] | None) -> Block:
         if held is None:
