@@ -21,24 +21,24 @@ if TYPE_CHECKING:
     from shardviz._api.diff import Diff as Diff
     from shardviz._api.diff import diff as diff
     from shardviz._api.diff import watch as watch
-    from shardviz._api.explorer.widget import explore as explore
+    from shardviz._api.explore import explore as explore
     from shardviz._api.layout import Layout as Layout
     from shardviz._api.layout import layout as layout
     from shardviz._api.layout import load as load
+    from shardviz._api.mesh import Mesh as Mesh
     from shardviz._api.plan import plan as plan
     from shardviz._api.show import show as show
     from shardviz._api.trace import Trace as Trace
     from shardviz._api.trace import trace as trace
-    from shardviz._place.derivatives import shardings_like as shardings_like
+    from shardviz._autodiff.derivatives import shardings_like as shardings_like
     from shardviz._place.devices import ensure_devices as ensure_devices
-    from shardviz._place.inplace import keep_sharding as keep_sharding
-    from shardviz._place.mesh import Mesh as Mesh
-    from shardviz._place.parallel import ParallelSharder as ParallelSharder
-    from shardviz._place.sharders import RuleSharder as RuleSharder
-    from shardviz._place.sharders import SingleAxisSharder as SingleAxisSharder
     from shardviz._records.errors import ShardingError as ShardingError
     from shardviz._records.finding import Finding as Finding
     from shardviz._records.tensor import TensorLayout as TensorLayout
+    from shardviz._runtime.environment import keep_sharding as keep_sharding
+    from shardviz._sharders.parallel import ParallelSharder as ParallelSharder
+    from shardviz._sharders.rules import RuleSharder as RuleSharder
+    from shardviz._sharders.simple import SingleAxisSharder as SingleAxisSharder
 
 __version__ = "0.1.0"
 
@@ -48,26 +48,26 @@ _HOMES = {
     "Diff": "_api.diff",
     "Finding": "_records.finding",
     "Layout": "_api.layout",
-    "Mesh": "_place.mesh",
-    "ParallelSharder": "_place.parallel",
-    "RuleSharder": "_place.sharders",
+    "Mesh": "_api.mesh",
+    "ParallelSharder": "_sharders.parallel",
+    "RuleSharder": "_sharders.rules",
     "ShardingError": "_records.errors",
-    "SingleAxisSharder": "_place.sharders",
+    "SingleAxisSharder": "_sharders.simple",
     "TensorLayout": "_records.tensor",
     "Trace": "_api.trace",
     "autodiff": "_api.autodiff",
     "check": "_api.check",
     "diff": "_api.diff",
     "ensure_devices": "_place.devices",
-    "explore": "_api.explorer.widget",
+    "explore": "_api.explore",
     "grad": "_api.derivatives",
     "jacfwd": "_api.derivatives",
     "jacrev": "_api.derivatives",
-    "keep_sharding": "_place.inplace",
+    "keep_sharding": "_runtime.environment",
     "layout": "_api.layout",
     "load": "_api.layout",
     "plan": "_api.plan",
-    "shardings_like": "_place.derivatives",
+    "shardings_like": "_autodiff.derivatives",
     "show": "_api.show",
     "trace": "_api.trace",
     "value_and_grad": "_api.derivatives",

@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn import init
 
 import shardviz as sv
-from shardviz._compat import torch_dispatch
-from shardviz._place.init import draws, graph, lowering, program
+from shardviz._compat import torch_modes
+from shardviz._init import draws, graph, lowering, program
 from shardviz._place.torch_tensors import array_of
 from shardviz._read.leaves import leaves
 from support import compilations, jax_mesh, llama_config
@@ -180,7 +180,7 @@ def test_model_made_inside_the_environment_runs(env):
     assert model.lm_head.weight is model.model.embed_tokens.weight
     ids = torch.arange(8).reshape(1, 8)
     logits = model(ids.to("jax"), use_cache=False).logits.numpy()
-    with torch_dispatch.without_modes(), torch.no_grad():
+    with torch_modes.without_modes(), torch.no_grad():
         truth = transformers.LlamaForCausalLM(llama_config()).eval()
         truth.load_state_dict({k: torch.tensor(v.numpy()) for k, v in model.state_dict().items()})
         np.testing.assert_allclose(logits, truth(ids).logits.numpy(), atol=1e-5)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn import init
 
 import shardviz as sv
-from shardviz._place.inplace.windows import Window
+from shardviz._runtime.windows import Window
 from support import jax_mesh, llama, put
 
 

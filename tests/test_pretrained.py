@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import shardviz as sv
+from shardviz._model.configs import meta_model
 from shardviz._place import pretrained
-from shardviz._read.configs import meta_model
 from support import SMOLLM, llama, llama_config
 
 

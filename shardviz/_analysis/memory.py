@@ -7,6 +7,13 @@ from dataclasses import dataclass
 
 from shardviz._records.placement import Device, DeviceMesh
 from shardviz._records.tensor import TensorLayout
+from shardviz._records.types import Kind
+
+_PARTS: dict[Kind, str] = {
+    "gradient": "gradients",
+    "optimizer state": "optimizer state",
+    "master copy": "master copy",
+}
 
 
 @dataclass(frozen=True)
@@ -53,3 +60,16 @@ def memory_use(tensors: Iterable[TensorLayout]) -> MemoryUse:
         shared = {device: devices[device] + nbytes for device in devices.keys() & mesh.devices}
         devices |= dict.fromkeys(mesh.devices, nbytes) | shared
     return MemoryUse(devices, host, distinct)
+
+
+def part_of(tensor: TensorLayout) -> str:
+    """The part of a device's memory that a tensor counts towards."""
+    return _PARTS.get(tensor.kind, "weights")
+
+
+def bytes_by_part(counted: Iterable[tuple[TensorLayout, int]]) -> Counter[str]:
+    """A device's bytes, from tensors and how many each stands for."""
+    held: Counter[str] = Counter()
+    for tensor, count in counted:
+        held[part_of(tensor)] += count * tensor.device_share
+    return held

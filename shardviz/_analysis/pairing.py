@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
+from shardviz._records.types import Shape
+
 T = TypeVar("T")
-Shape = tuple[int, ...]
 
 
 def _endings(name: str) -> Iterator[str]:

@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 
+from shardviz._analysis.findings.derivatives import lost_sharding
+from shardviz._analysis.fixes import with_fixes
 from shardviz._api.derivatives import has_torch
 from shardviz._api.layout import Layout
 from shardviz._api.result import Result
-from shardviz._place.transforms import measure
-from shardviz._read.objects import read
-from shardviz._records import words
+from shardviz._autodiff.measuring import measure
+from shardviz._model.inspection import snapshot_of
 from shardviz._records.finding import Finding
 from shardviz._records.outcome import TRANSFORMS, Outcome
 from shardviz._records.snapshot import Match, Snapshot, name_pattern
@@ -40,24 +41,13 @@ class AutodiffTable(Result):
             raise KeyError(f"Index with one of {list(self._outcomes)}, then one of {TRANSFORMS}.")
         outcome = self._outcomes[label][transform]
         if outcome.result is None:
-            raise KeyError(f"{transform} of {label} has no result. {outcome.reason}")
+            raise KeyError(f"{transform} of {label} has no result. {outcome.explanation}")
         tensors = outcome.result.tensors
         return tensors[0] if len(tensors) == 1 else Layout(outcome.result)
 
     @property
     def findings(self) -> list[Finding]:
-        lost = [row for row in self.records() if row["lost"]]
-        if not lost:
-            return []
-        cells = list(dict.fromkeys(f"{row['transform']} of {row['function']}" for row in lost))
-        nbytes = max(row["shard_nbytes"] for row in lost)
-        message = (
-            f"The input's sharding is lost in {words.count(len(cells), 'cell')}. A result that "
-            "doesn't depend on the split input is built whole, up to "
-            f"{words.size(nbytes)} on a device here. See {words.some(cells)}."
-        )
-        fix = "grads = sv.grad(f)(x)  # likewise sv.value_and_grad, sv.jacrev and sv.jacfwd"
-        return [Finding("lost-sharding", "warning", tuple(cells), nbytes, message, fix)]
+        return with_fixes(lost_sharding(self._outcomes), self._source)
 
     def records(self) -> list[dict[str, Any]]:
         return [
@@ -68,7 +58,7 @@ class AutodiffTable(Result):
                 "spec": short_spec(tensor) if tensor else "",
                 "shard_nbytes": tensor.shard_nbytes if tensor else 0,
                 "lost": tensor is not None and tensor.name in outcome.lost,
-                "reason": outcome.reason,
+                "reason": outcome.explanation,
             }
             for label, row in self._outcomes.items()
             for transform, outcome in row.items()
@@ -114,4 +104,4 @@ def autodiff(
     # Under Explicit axes, JAX creates tangents on the current mesh.
     with jax.set_mesh(explicit) if explicit else contextlib.nullcontext():
         outcomes = {str(k): measure(f, args[0], args[1:], jit) for k, f in functions.items()}
-    return AutodiffTable(read(args[0]), outcomes, jit)
+    return AutodiffTable(snapshot_of(args[0]), outcomes, jit)

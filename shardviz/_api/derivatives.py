@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from shardviz._place.derivatives import following_inputs
-from shardviz._read.leaves import is_torch
+from shardviz._autodiff.derivatives import following_inputs
+from shardviz._read.members import is_torch
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]

@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-from dataclasses import replace
+from functools import cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from shardviz._analysis.changes import Change, changes
 from shardviz._analysis.costs import Total, totals
-from shardviz._analysis.findings.wording import FIRST_SHARD, RESHARD
+from shardviz._analysis.findings import findings
 from shardviz._api.layout import Layout, layout, load
 from shardviz._api.result import Result
 from shardviz._api.show import show
@@ -38,14 +38,10 @@ class Diff(Result):
     def __init__(self, before: Layout, after: Layout, found: list[Change]) -> None:
         self.before, self.after, self.changes = before, after, found
 
-    @property
+    @cached_property
     def findings(self) -> list[Finding]:
         """What is wrong afterwards."""
-        had_mesh = any(len(mesh) > 1 for mesh in self.before._snapshot.meshes)
-        return [
-            replace(finding, fix=RESHARD) if had_mesh and finding.fix == FIRST_SHARD else finding
-            for finding in self.after.findings
-        ]
+        return findings(self.after._snapshot, self.before._snapshot) if self.after._judged else []
 
     def __bool__(self) -> bool:
         return bool(self.changes)

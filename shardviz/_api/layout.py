@@ -124,9 +124,9 @@ def layout(obj: Any) -> Layout:
     """
     if isinstance(obj, Layout):
         return obj
-    from shardviz._read.objects import read
+    from shardviz._model.inspection import snapshot_of
 
-    return Layout(read(obj))
+    return Layout(snapshot_of(obj))
 
 
 def load(path: str | os.PathLike[str]) -> Layout:

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 
 from shardviz._api.layout import Layout
-from shardviz._place.mesh import Mesh, checked_sharder
-from shardviz._place.planning import lay_out, usual_sharder
-from shardviz._place.specs import Sharder
-from shardviz._read.blueprints import blueprint
+from shardviz._api.mesh import Mesh, checked_sharder
+from shardviz._model.blueprints import blueprint
+from shardviz._plan.layouts import lay_out, usual_sharder
 from shardviz._records.mesh_sizes import axis_sizes
+from shardviz._sharders.asking import Sharder
 
 
 def plan(

@@ -29,8 +29,8 @@ def show(obj: Any, *, match: Match | None = None, title: str | None = None) -> N
         display_result(obj)
         return
 
+    from shardviz._model.inspection import inspect
     from shardviz._read.compiled import when_compiled
-    from shardviz._read.objects import inspect
 
     found, _, snapshot = inspect(obj, gradients=True)
     if match is not None:

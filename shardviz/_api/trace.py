@@ -10,14 +10,14 @@ import jax
 from shardviz._analysis.costs import with_estimates
 from shardviz._analysis.findings.traffic import site_of, traffic_findings
 from shardviz._api.layout import Layout
+from shardviz._api.mesh import Mesh
 from shardviz._api.result import Result
-from shardviz._place.mesh import Mesh
-from shardviz._place.specs import Sharder
-from shardviz._read.leaves import is_module
+from shardviz._read.members import is_module
 from shardviz._records.chips import chip_of
 from shardviz._records.communication import Collective, Program
 from shardviz._records.finding import Finding
 from shardviz._records.snapshot import Match, name_pattern
+from shardviz._sharders.asking import Sharder
 from shardviz._trace.programs import Request, trace_call
 from shardviz._views.page import Page
 from shardviz._views.trace_page import trace_page

@@ -1,1 +1,1 @@
-"""Every private or version-dependent use of jax, torch, torchax and flax."""
+"""Every use of another library's private names, and all that differs between its versions."""

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 import jax
-from jax._src import xla_bridge
+from jax._src import core, xla_bridge
 from jax._src.interpreters import batching
 from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 
@@ -29,9 +29,9 @@ def request_cpu_devices(count: int) -> None:
     os.environ.setdefault("PJRT_NPROC", str(threads))
 
 
-def unbatched(tracer: Any) -> Any:
+def unbatched(tracer: jax.Array) -> jax.Array:
     """The whole batch behind a value under vmap, which is what has a sharding."""
-    inner = tracer
+    inner: Any = tracer
     while isinstance(inner, jax.core.Tracer):
         if isinstance(inner, batching.BatchTracer):
             tracer = inner = inner.val
@@ -40,7 +40,7 @@ def unbatched(tracer: Any) -> Any:
     return tracer
 
 
-def is_device_local(tracer: Any) -> bool:
+def is_device_local(tracer: jax.Array) -> bool:
     """Whether this value is inside shard_map, and so only one device's part."""
     return bool(jax.typeof(tracer).sharding.mesh.manual_axes)
 
@@ -60,17 +60,22 @@ def tile_grid(sharding: jax.sharding.Sharding, ndim: int) -> tuple[list[int], li
     return list(hlo.tile_assignment_dimensions()[:ndim]), list(hlo.tile_assignment_devices())
 
 
-def compiler_chooses_layout(tracer: Any) -> bool:
+def compiler_chooses_layout(tracer: jax.Array) -> bool:
     """False under Explicit axes, where layouts are part of types, and inside shard_map."""
     mesh = jax.typeof(tracer).sharding.mesh
     return mesh.empty or bool(mesh.auto_axes and not mesh.manual_axes)
 
 
-def is_being_compiled(array: Any) -> bool:
+def is_being_compiled(array: jax.Array) -> bool:
     """Whether the compiler will choose a value's layout: under jit, and not just under grad."""
-    inner = array
+    inner: Any = array
     while isinstance(inner, jax.core.Tracer) and not isinstance(inner, DynamicJaxprTracer):
         inner = (
             inner.val if isinstance(inner, batching.BatchTracer) else getattr(inner, "primal", None)
         )
     return isinstance(inner, DynamicJaxprTracer) and compiler_chooses_layout(array)
+
+
+def current_trace() -> object:
+    """An object that stands for the innermost transform, or for there being none."""
+    return core.trace_ctx.trace

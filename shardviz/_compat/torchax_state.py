@@ -4,12 +4,17 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import Any
 
 import jax
 import torch
 import torchax
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torchax.tensor import RuntimeProperty
+
+Key = Callable[[], jax.Array]
+"""Gives the key from which random ops derive theirs. It is called only if one of them runs."""
+
+_rotate_key = RuntimeProperty.get_and_rotate_prng_key
 
 
 @contextlib.contextmanager
@@ -17,20 +22,32 @@ def environment() -> Iterator[None]:
     """Like `with env`, which on leaving clears `env.enabled` even if it was set before."""
     env = torchax.default_env()
     was_enabled = env.enabled
-    # Entering twice would hide the modes that the user has put on top, such as keep_sharding.
-    is_active = env._function_mode in torch.overrides._get_current_function_mode_stack()
+    # Entering twice would hide the modes that the user has put on top.
+    has_functions = env._function_mode in torch.overrides._get_current_function_mode_stack()
+    has_ops = env._dispatch_mode in _get_current_dispatch_mode_stack()
     try:
-        with contextlib.nullcontext() if is_active else env:
+        with (
+            contextlib.nullcontext() if has_ops else env._dispatch_mode,
+            contextlib.nullcontext() if has_functions else env._function_mode,
+        ):
             env.enabled = True
             yield
     finally:
         env.enabled = was_enabled
 
 
-class _CountedKeys(RuntimeProperty):
-    """Numbers its keys. torchax stores each split, which under a transform leaks a tracer."""
+def draw_key(state: RuntimeProperty) -> jax.Array:
+    """torchax stores each split of its key, which under a transform would leave a tracer there."""
+    if isinstance(state.prng, jax.core.Tracer):
+        return _rotate_key(state)
+    with jax.core.eval_context():
+        return _rotate_key(state)
 
-    def __init__(self, outer: Any, root: Callable[[], jax.Array]) -> None:
+
+class _CountedKeys(RuntimeProperty):
+    """Numbers its keys and stores none, so that they can be drawn under any inner transform."""
+
+    def __init__(self, outer: RuntimeProperty, root: Key) -> None:
         self.mesh, self.autocast_dtype = outer.mesh, outer.autocast_dtype
         self._root, self._draws = root, itertools.count()
 
@@ -42,20 +59,18 @@ class _CountedKeys(RuntimeProperty):
         return jax.random.fold_in(self._root(), next(self._draws))
 
 
-def _draw(state: Any) -> jax.Array:
-    if isinstance(state, _CountedKeys) or isinstance(state.prng, jax.core.Tracer):
-        return state.get_and_rotate_prng_key()
-    with jax.core.eval_context():
-        return state.get_and_rotate_prng_key()
-
-
-def _state() -> Any:
+def _state() -> RuntimeProperty:
     with jax.core.eval_context():  # the first use in a thread makes a key
         return torchax.default_env().param
 
 
 def next_key() -> jax.Array:
-    return _draw(_state())
+    state = _state()
+    return state.get_and_rotate_prng_key() if isinstance(state, _CountedKeys) else draw_key(state)
+
+
+def key_is_traced() -> bool:
+    return isinstance(_state().prng, jax.core.Tracer)
 
 
 def autocast_dtype() -> torch.dtype | None:
@@ -63,11 +78,11 @@ def autocast_dtype() -> torch.dtype | None:
 
 
 @contextlib.contextmanager
-def random_keys(key: Callable[[], jax.Array] | None) -> Iterator[None]:
+def random_keys(key: Key | None) -> Iterator[None]:
     """Random ops derive their keys from `key()`, or else from one draw of the present state."""
     outer, holder = _state(), torchax.default_env()._property
     if key is not None or not isinstance(outer, _CountedKeys):
-        holder.content = _CountedKeys(outer, key or cache(partial(_draw, outer)))
+        holder.content = _CountedKeys(outer, key or cache(partial(draw_key, outer)))
     try:
         yield
     finally:

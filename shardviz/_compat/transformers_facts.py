@@ -6,7 +6,7 @@ from typing import Any
 
 def is_model(module: Any) -> bool:
     loaded = sys.modules.get("transformers.modeling_utils")
-    return loaded is not None and issubclass(type(module), loaded.PreTrainedModel)
+    return loaded is not None and isinstance(module, loaded.PreTrainedModel)
 
 
 def tp_plan(model: Any) -> dict[str, str]:

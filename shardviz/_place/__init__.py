@@ -1,1 +1,1 @@
-"""Everything that creates or moves arrays."""
+"""Devices and meshes, and moving or loading arrays onto them."""

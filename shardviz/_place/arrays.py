@@ -1,16 +1,21 @@
 """Moves one array into its shards."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
+from jax.typing import DTypeLike
+
+from shardviz._records.errors import warn
+from shardviz._records.types import Shape
+
+Array = jax.Array | np.ndarray[Any, Any]
 
 
 def from_slices(
-    shape: tuple[int, ...], dtype: Any, sharding: Sharding, read: Callable[[Any], Any]
+    shape: Shape, dtype: DTypeLike, sharding: Sharding, read: Callable[[Any], Array]
 ) -> jax.Array:
     """An array whose shards go straight from `read(index)` to their devices."""
     stored = jax.dtypes.canonicalize_dtype(dtype)
@@ -18,7 +23,7 @@ def from_slices(
     return jax.make_array_from_callback(shape, sharding, lambda i: np.array(read(i), stored))
 
 
-def from_host(array: Any, sharding: Sharding) -> jax.Array:
+def from_host(array: Array, sharding: Sharding) -> jax.Array:
     return from_slices(array.shape, array.dtype, sharding, np.asarray(array).__getitem__)
 
 
@@ -30,14 +35,14 @@ def move(array: Any, sharding: Sharding) -> Any:
     return from_host(array, sharding)
 
 
-def narrowing_problem(name: str, array: Any) -> str | None:
+def narrowing_problem(name: str, array: Array | np.generic) -> str | None:
     """Why a 64-bit host array can't be stored in 32 bits, as JAX does unless told otherwise."""
     stored = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
     if stored == array.dtype or not array.size:
         return None
     cure = f"to keep {array.dtype}, first call jax.config.update('jax_enable_x64', True)"
     if stored.kind not in "iu":
-        warnings.warn(f"{name} is stored as {stored}; {cure}.", stacklevel=5)
+        warn(f"{name} is stored as {stored}; {cure}.")
     elif array.min() < np.iinfo(stored).min or array.max() > np.iinfo(stored).max:
         return f"its values don't fit {stored}; {cure}"
     return None

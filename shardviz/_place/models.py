@@ -7,15 +7,18 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from shardviz._model.inspection import Inspection, inspect
 from shardviz._place import arrays
-from shardviz._place.specs import Sharder, assign, partition_spec
+from shardviz._place.slots import put
 from shardviz._read.jax_arrays import read_mesh
-from shardviz._read.leaves import is_module, is_torch
-from shardviz._read.objects import Found, Reading, inspect
+from shardviz._read.members import is_module, is_torch
+from shardviz._read.objects import Found
 from shardviz._records import words
 from shardviz._records.errors import ShardingError
 from shardviz._records.placement import DELETED, META
 from shardviz._records.tensor import TensorLayout
+from shardviz._sharders.asking import Assignment, Sharder
+from shardviz._sharders.specs import partition_spec
 
 
 class Destinations(NamedTuple):
@@ -32,10 +35,10 @@ class Destinations(NamedTuple):
         return _install(model, found, new_arrays)
 
 
-def destinations(reading: Reading, mesh: Mesh, sharder: Sharder) -> Destinations:
-    placed = assign(reading.facts, reading.snapshot.tensors, read_mesh(mesh), sharder)
+def destinations(model: Inspection, mesh: Mesh, sharder: Sharder) -> Destinations:
+    placed = Assignment(sharder, model.structure, read_mesh(mesh)).layouts(model.snapshot.tensors)
     shardings = [NamedSharding(mesh, partition_spec(t.placement.spec)) for t in placed]
-    return Destinations(reading.found, placed, shardings)
+    return Destinations(model.found, placed, shardings)
 
 
 def shard_model(model: Any, mesh: Mesh, sharder: Sharder) -> Any:
@@ -46,7 +49,7 @@ def shard_model(model: Any, mesh: Mesh, sharder: Sharder) -> Any:
 
 def source_arrays(model: Any, found: list[Found]) -> list[Any]:
     """The array behind each tensor, or one error for all that can't be moved."""
-    free = any(leaf.put is None for tensor in found for leaf in tensor.leaves)
+    free = any(not leaf.slots for tensor in found for leaf in tensor.leaves)
     in_tree = set(map(id, jax.tree.leaves(model, is_module))) if free else set()
     sources, problems = [], []
     for tensor in found:
@@ -60,8 +63,8 @@ def source_arrays(model: Any, found: list[Found]) -> list[Any]:
         sources.append(source)
         problems += [f"{words.printable(tensor.layout.name)}: {problem}"] if problem else []
     if problems:
-        heading = f"Can't move {words.count(len(problems), 'tensor')}. Nothing was changed."
-        raise ShardingError.listing(heading, problems)
+        heading = f"Can't move {words.count(len(problems), 'tensor')}."
+        raise ShardingError.listing(heading, problems, unchanged=True)
     return sources
 
 
@@ -73,7 +76,7 @@ def _obstacle(tensor: Found, in_tree: set[int]) -> str | None:
         return "it has no data; make the model with initialize_model_sharded or load_pretrained"
     if is_torch(value) and str(value.layout) != "torch.strided":
         return "it is sparse; call .to_dense() on it"
-    if any(leaf.put is None and id(leaf.value) not in in_tree for leaf in tensor.leaves):
+    if any(not leaf.slots and id(leaf.value) not in in_tree for leaf in tensor.leaves):
         return "its container is not a pytree; register it with jax.tree_util, or use a dict"
     return None
 
@@ -82,7 +85,7 @@ def _install(model: Any, found: Iterable[Found], new_arrays: Iterable[Any]) -> A
     """Puts the arrays in place of the tensors: modules change, and a pytree is built anew."""
     replacements = {}
     for tensor, array in zip(found, new_arrays, strict=True):
-        owned = [leaf for leaf in tensor.leaves if leaf.put]
+        owned = [leaf for leaf in tensor.leaves if leaf.slots]
         new = array
         if is_torch(tensor.value):
             from shardviz._place.torch_tensors import record_note, replacement
@@ -90,8 +93,8 @@ def _install(model: Any, found: Iterable[Found], new_arrays: Iterable[Any]) -> A
             new = replacement((owned or tensor.leaves)[0].value, array, in_place=bool(owned))
             record_note(new, tensor.layout)
         for leaf in tensor.leaves:
-            if leaf.put:
-                leaf.put(new)
+            if leaf.slots:
+                put(leaf.slots, new)
             else:
                 replacements[id(leaf.value)] = new
     if not replacements:

@@ -14,16 +14,19 @@ from safetensors import safe_open
 from tqdm.auto import tqdm
 
 from shardviz._compat import transformers_facts, transformers_loading
-from shardviz._compat.torch_dispatch import without_modes
+from shardviz._compat.torch_modes import without_modes
 from shardviz._compat.transformers_loading import Destination
+from shardviz._model.checkpoints import Checkpoint, Entry
+from shardviz._model.inspection import inspect
 from shardviz._place import arrays, models
-from shardviz._place.specs import Sharder
+from shardviz._place.arrays import Array
 from shardviz._place.torch_tensors import array_of
-from shardviz._read.checkpoints import Checkpoint, Entry
-from shardviz._read.objects import Found, inspect
+from shardviz._read.objects import Found
 from shardviz._records import words
 from shardviz._records.dtypes import dtype_name, is_float
 from shardviz._records.placement import META
+from shardviz._records.types import Shape
+from shardviz._sharders.asking import Sharder
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,10 @@ class _Stored:
         return self.entry.dtype
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return (1,) * self.stacked + self.entry.shape
 
-    def read(self, index: tuple[slice, ...]) -> Any:
+    def read(self, index: tuple[slice, ...]) -> Array:
         # Opened for each slice, so that mapped pages don't pile up in this process.
         with safe_open(self.entry.file, "pt") as file:
             if not self.entry.shape:
@@ -63,7 +66,7 @@ class _Joined:
         return self.parts[0].dtype
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         shapes = [part.shape for part in self.parts]
         if len({shape[: self.dim] + shape[self.dim + 1 :] for shape in shapes}) > 1:
             return ()
@@ -71,7 +74,7 @@ class _Joined:
             sum(s) if d == self.dim else s[0] for d, s in enumerate(zip(*shapes, strict=True))
         )
 
-    def read(self, index: tuple[slice, ...]) -> Any:
+    def read(self, index: tuple[slice, ...]) -> Array:
         start, stop, _ = index[self.dim].indices(self.shape[self.dim])
         pieces = []
         for part in self.parts:
@@ -89,7 +92,7 @@ def load(
     config: Mapping[str, Any],
     mesh: Mesh,
     sharder: Sharder,
-    dtype: Any,
+    dtype: object,
     progress: bool,
 ) -> Any:
     cast = None if dtype is None else dtype_name(dtype)
@@ -117,7 +120,7 @@ def load(
 
 def _empty_model(checkpoint: Checkpoint, model_class: Any, config: Mapping[str, Any]) -> Any:
     if model_class is None or hasattr(model_class, "from_pretrained"):
-        from shardviz._read.configs import meta_model, read_config
+        from shardviz._model.configs import meta_model, read_config
 
         model = meta_model(read_config(checkpoint.folder / "config.json", **config), model_class)
         if model.can_generate() and (checkpoint.folder / "generation_config.json").is_file():

@@ -1,1 +1,1 @@
-"""Readers that turn objects into records, from metadata alone."""
+"""Turns objects and HLO into records. It only looks, and only at metadata."""

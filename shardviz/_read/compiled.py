@@ -5,14 +5,12 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 
 from shardviz._compat import jax_internals
 from shardviz._compat.chosen_shardings import when_chosen
 from shardviz._read.jax_arrays import read_mesh, read_sharding, with_axis_names
-from shardviz._read.leaves import is_torch
 from shardviz._read.objects import Found
 from shardviz._records.placement import UNKNOWN
 from shardviz._records.tensor import TensorLayout
@@ -22,9 +20,7 @@ def when_compiled(found: list[Found], then: Callable[[tuple[TensorLayout, ...]],
     """Calls `then` once every layout is known: at once, or under jit during compilation."""
     layouts = [tensor.layout for tensor in found]
     traced = {
-        i: tensor.value.jax() if is_torch(tensor.value) else tensor.value
-        for i, tensor in enumerate(found)
-        if tensor.layout.placement == UNKNOWN
+        i: tensor.array for i, tensor in enumerate(found) if tensor.layout.placement == UNKNOWN
     }
     traced = {i: value for i, value in traced.items() if isinstance(value, jax.core.Tracer)}
     if not traced:
@@ -47,7 +43,9 @@ def when_compiled(found: list[Found], then: Callable[[tuple[TensorLayout, ...]],
         inspect_layout(layouts[i], tracer, partial(receive, i))
 
 
-def inspect_layout(layout: TensorLayout, tracer: Any, then: Callable[[TensorLayout], None]) -> None:
+def inspect_layout(
+    layout: TensorLayout, tracer: jax.Array, then: Callable[[TensorLayout], None]
+) -> None:
     """Calls `then` with the layout of a traced value, once the compiler has chosen it."""
     shape = jax_internals.unbatched(tracer).shape
     if shape != tracer.shape:

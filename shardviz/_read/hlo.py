@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import PurePath
 
 from shardviz._read.hlo_groups import axes_of, device_groups
-from shardviz._read.hlo_text import Computation, Instruction, Module
+from shardviz._read.hlo_text import Computation, HloModule, Instruction
 from shardviz._records.communication import Collective, Gather
 from shardviz._records.dtypes import ITEMSIZES
 from shardviz._records.placement import DeviceMesh, Spec
@@ -42,7 +42,7 @@ class _Context:
 def read_collectives(
     text: str, mesh: DeviceMesh, modules: Sequence[str]
 ) -> tuple[list[Collective], list[Gather]]:
-    program = Module(text)
+    program = HloModule(text)
     collectives, gathers = [], []
     for computation, instruction, context in _walk(program, program.entry, _Context()):
         collective = _collective(program, computation, instruction, context, mesh, modules)
@@ -60,7 +60,7 @@ def read_collectives(
 
 
 def _walk(
-    program: Module, computation: Computation, context: _Context
+    program: HloModule, computation: Computation, context: _Context
 ) -> Iterator[tuple[Computation, Instruction, _Context]]:
     for instruction in computation.instructions.values():
         opcode = instruction.opcode
@@ -82,7 +82,7 @@ def _walk(
 
 
 def _collective(
-    program: Module,
+    program: HloModule,
     computation: Computation,
     instruction: Instruction,
     context: _Context,

@@ -65,7 +65,7 @@ class Computation:
         return instruction
 
 
-class Module:
+class HloModule:
     def __init__(self, text: str) -> None:
         self.computations: dict[str, Computation] = {}
         self.entry = Computation()

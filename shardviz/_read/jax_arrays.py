@@ -22,9 +22,10 @@ from shardviz._records.placement import (
     full_spec,
 )
 from shardviz._records.tensor import TensorLayout
+from shardviz._records.types import Kind
 
 
-def read_array(name: str, array: Any, kind: str = "") -> TensorLayout:
+def read_array(name: str, array: Any, kind: Kind = "") -> TensorLayout:
     abstract = isinstance(array, jax.ShapeDtypeStruct)
     if isinstance(array, jax.core.Tracer):
         placement = LOCAL if jax_internals.is_device_local(array) else UNKNOWN

@@ -1,62 +1,55 @@
 """The parts of a torch module, named as in its state_dict."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from shardviz._compat import torch_internals
-from shardviz._read.leaves import Node, leaves
+from shardviz._compat import torch_internals, torchax_tensors
+from shardviz._read.members import Member, Slot
+from shardviz._records.types import Kind
 
 
-def module_children(node: Node) -> Iterator[Node]:
-    module = node.value
-    if torch_internals.is_torchax_jittable(module):
-        yield from _jittable_children(node)
-        return
-    module = wrapped_module(module)
-    parameters, buffers, children = torch_internals.module_stores(module)
+def children(member: Member, leaves_of: Callable[[object], list[Member]]) -> Iterator[Member]:
+    if parts := torchax_tensors.jittable_parts(member.value):
+        model, stores = parts
+        return _as_run_by_torchax(member, leaves_of({member.name: model}), stores)
+    return _own_children(member)
+
+
+def _own_children(member: Member) -> Iterator[Member]:
+    module = member.value
+    parameters, buffers, submodules = torch_internals.module_stores(module)
     attributes = vars(module)
     plain = [key for key in torch_internals.plain_attributes(module) if _may_hold(attributes[key])]
-    prefix = f"{node.name}." if node.name else ""
-    for store, keys, kind in (
+    prefix = f"{member.name}." if member.name else ""
+    groups: tuple[tuple[dict[str, Any], Iterable[str], Kind], ...] = (
         (parameters, parameters, "parameter"),
         (buffers, buffers, "buffer"),
-        (children, children, ""),
+        (submodules, submodules, ""),
         (attributes, plain, "attribute"),
-    ):
+    )
+    for store, keys, kind in groups:
         for key in keys:
-            yield Node(prefix + key, store[key], kind, partial(store.__setitem__, key))
+            yield Member(prefix + key, store[key], kind, (Slot(store, key),))
 
 
-def _may_hold(value: Any) -> bool:
+def _may_hold(value: object) -> bool:
     return isinstance(value, torch.Tensor) or (
         isinstance(value, list | tuple | dict) and len(value) > 0
     )
 
 
-def _jittable_children(node: Node) -> Iterator[Node]:
+def _as_run_by_torchax(
+    wrapper: Member, leaves: list[Member], stores: list[dict[str, Any]]
+) -> Iterator[Member]:
     """torchax's JittableModule runs on its own dicts of tensors, which users reassign."""
-    wrapper = node.value
-    stores = (vars(wrapper)["params"], vars(wrapper)["buffers"])
-    inner = leaves(wrapper._model)
-    homes = {id(leaf.value): (s, leaf.name) for leaf in inner for s in stores if leaf.name in s}
 
-    def put(leaf: Node, tensor: Any) -> None:
-        if leaf.put:
-            leaf.put(tensor)
-        for store in stores:
-            if leaf.name in store:
-                store[leaf.name] = tensor
+    def copies(leaf: Member) -> tuple[Slot, ...]:
+        key = leaf.name.removeprefix(f"{wrapper.name}.") if wrapper.name else leaf.name
+        return tuple(Slot(store, key) for store in stores if key in store)
 
-    for leaf in inner:
-        store, key = homes.get(id(leaf.value), ({}, ""))
-        child = node.child(leaf.name, store.get(key, leaf.value), partial(put, leaf))
-        yield child._replace(kind=leaf.kind)
-
-
-def wrapped_module(module: Any) -> Any:
-    """The model inside a wrapper that only compiles it."""
-    is_ours = getattr(type(module), "_only_compiles", False)  # interop.JittableModule
-    return module._model if is_ours or torch_internals.is_torchax_jittable(module) else module
+    running = {id(leaf.value): slot.holder[slot.key] for leaf in leaves for slot in copies(leaf)}
+    for leaf in leaves:
+        value = running.get(id(leaf.value), leaf.value)
+        yield leaf._replace(value=value, slots=leaf.slots + copies(leaf))

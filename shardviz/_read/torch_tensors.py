@@ -9,25 +9,28 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardviz._compat import torch_internals
+from shardviz._compat import torch_internals, torchax_tensors
+from shardviz._compat.torchax_tensors import is_torchax_tensor, is_torchax_view
 from shardviz._read.jax_arrays import read_array, with_axis_names
 from shardviz._records import words
 from shardviz._records.placement import HOST, META, Placement
 from shardviz._records.tensor import TensorLayout
+from shardviz._records.types import Kind
 
 NOTE_ATTRIBUTE = "_shardviz_note"
 """Holds a sharder's reason for a placement. It counts only while that placement lasts."""
 
 
-def read_tensor(name: str, tensor: Any, kind: str = "") -> TensorLayout:
-    if torch_internals.is_torchax_tensor(tensor):
+def read_tensor(name: str, tensor: torch.Tensor, kind: Kind = "") -> TensorLayout:
+    if is_torchax_tensor(tensor):
         layout = read_array(name, tensor.jax(), kind)
         placement, note = vars(tensor).get(NOTE_ATTRIBUTE, (None, ""))
         return replace(layout, note=note) if placement == layout.placement else layout
-    if torch_internals.is_torchax_view(tensor):
+    if is_torchax_view(tensor):
         # A view's own .jax() would compute a new array, so its source is sliced on paper.
-        source = layout = read_array(name, tensor.source_jax(), kind)
-        for index in torch_internals.view_indexes(tensor):
+        array, indexes = torchax_tensors.view_source(tensor)
+        source = layout = read_array(name, array, kind)
+        for index in indexes:
             layout = _sliced(layout, index)
         return replace(layout, note=f"a view of a {words.shape(source.shape)} tensor")
     dtype = str(tensor.dtype).removeprefix("torch.")
@@ -40,13 +43,13 @@ def read_tensor(name: str, tensor: Any, kind: str = "") -> TensorLayout:
     return TensorLayout(name, shape, dtype, tensor.dtype.itemsize, placement, kind=kind)
 
 
-def identity(tensor: Any, in_module: bool) -> Hashable:
+def identity(tensor: torch.Tensor, in_module: bool) -> Hashable:
     """Equal for two tensors that are tied."""
-    if torch_internals.is_torchax_tensor(tensor):
+    if is_torchax_tensor(tensor):
         # A state_dict wraps each array anew. In a module, though, two parameters that share an
         # immutable array part at the first update.
         return id(tensor if in_module else tensor.jax())
-    if torch_internals.is_torchax_view(tensor) or torch.nn.parameter.is_lazy(tensor):
+    if is_torchax_view(tensor) or torch.nn.parameter.is_lazy(tensor):
         return id(tensor)
     if tensor.layout != torch.strided or not tensor.numel():
         return id(tensor)

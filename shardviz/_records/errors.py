@@ -1,6 +1,11 @@
-"""The error raised about layouts."""
+"""The error raised about layouts, and warnings."""
 
+import inspect
+import warnings
 from collections.abc import Sequence
+from typing import Self
+
+_OURS = ("shardviz", "contextlib")
 
 
 class ShardingError(ValueError, AssertionError):
@@ -11,6 +16,28 @@ class ShardingError(ValueError, AssertionError):
 
     __module__ = "shardviz"
 
+    heading = ""
+    problems: Sequence[str] = ()
+    """One for each tensor or finding, if the error is a list of them."""
+    cause = ""
+    """What is wrong, without the tensor's name, if the error is about one tensor."""
+
     @classmethod
-    def listing(cls, heading: str, problems: Sequence[str]) -> "ShardingError":
-        return cls("\n  ".join([heading, *problems]))
+    def listing(cls, heading: str, problems: Sequence[str], unchanged: bool = False) -> Self:
+        error = cls("\n  ".join([heading + " Nothing was changed." * unchanged, *problems]))
+        error.heading, error.problems = heading, problems
+        return error
+
+    @classmethod
+    def about(cls, tensor: str, cause: str) -> Self:
+        error = cls(f"{tensor}: {cause}")
+        error.cause = cause
+        return error
+
+
+def warn(message: str) -> None:
+    """Gives a warning that points at the user's own line, however deep the call has gone."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _OURS:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

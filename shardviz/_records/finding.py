@@ -1,9 +1,10 @@
 """Something that is wrong with a layout, or worth knowing about it."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, Self
 
 from shardviz._records import words
+from shardviz._records.remedies import Remedy
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
@@ -22,6 +23,36 @@ class Finding:
     message: str
     fix: str
     """Python to paste. It calls what was shown `model`, and its `shardviz.Mesh` `mesh`."""
+    headline: str = field(default="", kw_only=True, compare=False)
+    """The message's first sentence, which a view sets in bold."""
+    detail: str = field(default="", kw_only=True, compare=False)
+    remedy: Remedy | None = field(default=None, kw_only=True, compare=False)
+    """What `fix` does."""
+
+    @classmethod
+    def of(
+        cls,
+        code: str,
+        severity: Severity,
+        names: tuple[str, ...],
+        nbytes: int,
+        headline: str,
+        detail: str,
+        remedy: Remedy,
+    ) -> Self:
+        """A finding whose `fix` is still to be written."""
+        message = f"{headline} {detail}"
+        return cls(
+            code,
+            severity,
+            names,
+            nbytes,
+            message,
+            "",
+            headline=headline,
+            detail=detail,
+            remedy=remedy,
+        )
 
     def __str__(self) -> str:
         message, fix = map(words.printable, (self.message, self.fix))

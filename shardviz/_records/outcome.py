@@ -14,3 +14,9 @@ class Outcome:
     """The results that are split less than the input was."""
     reason: str = ""
     """Why there is no result."""
+    failure: str = ""
+    """The kind of reason, such as the name of an error."""
+
+    @property
+    def explanation(self) -> str:
+        return self.failure and f"{self.failure}: {self.reason}"

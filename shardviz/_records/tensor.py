@@ -10,6 +10,7 @@ import numpy as np
 
 from shardviz._records import words
 from shardviz._records.placement import Placement, Spec
+from shardviz._records.types import Kind, Shape
 
 
 class Tile(NamedTuple):
@@ -34,13 +35,13 @@ class TensorLayout:
     """Where one tensor lies. Get one from a Layout: `sv.layout(model)["lm_head.weight"]`."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: str
     itemsize: int
     placement: Placement
     aliases: tuple[str, ...] = ()
     """The other names of a tied tensor."""
-    kind: str = ""
+    kind: Kind = ""
     """"parameter", "buffer" and so on, where the object tells."""
     note: str = ""
     abstract: bool = False
@@ -62,7 +63,7 @@ class TensorLayout:
         return self.placement.splits or (1,) * len(self.shape)
 
     @property
-    def shard_shape(self) -> tuple[int, ...]:
+    def shard_shape(self) -> Shape:
         """The shape of the largest shard."""
         if self.cuts:
             return tuple(int(np.diff(edges).max()) for edges in self.cuts)

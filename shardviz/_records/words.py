@@ -1,5 +1,6 @@
 """How sizes, shapes and lists are written, in views and errors alike."""
 
+import json
 from collections.abc import Iterable, Sequence
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
@@ -67,3 +68,8 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def quoted(text: str) -> str:
+    """Text as a Python string literal."""
+    return json.dumps(text, ensure_ascii=False) if text.isprintable() else repr(text)

@@ -7,13 +7,13 @@ from typing import Any
 
 import jax
 
-from shardviz._place.torch_tensors import is_on_jax
+from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._read.compiled import inspect_layout
 from shardviz._read.hlo import SCOPE
 from shardviz._read.jax_arrays import read_array
 from shardviz._read.leaves import leaves
 from shardviz._records.tensor import TensorLayout
-from shardviz.interop._module import uncompiled
+from shardviz._runtime.modules.jittable import uncompiled
 
 ROOT_OUTPUT = "output"
 

@@ -1,7 +1,6 @@
 """Compiles a call from shapes alone, and records what it would move."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,15 +10,18 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from shardviz._compat import hlo_dump
+from shardviz._model.inspection import inspect, snapshot_of
 from shardviz._place import models
-from shardviz._place.specs import Sharder
 from shardviz._read.hlo import read_collectives
 from shardviz._read.jax_arrays import read_mesh
-from shardviz._read.leaves import is_module, is_tensor, is_torch, is_torch_module, leaves
-from shardviz._read.objects import inspect, read
+from shardviz._read.leaves import leaves
+from shardviz._read.members import is_module, is_tensor, is_torch, is_torch_module
 from shardviz._records import words
 from shardviz._records.communication import Program
+from shardviz._records.errors import warn
 from shardviz._records.snapshot import Snapshot
+from shardviz._records.types import Tree
+from shardviz._sharders.asking import Sharder
 from shardviz._trace.shapes import Arguments, placed, shape_of, widest_mesh
 
 Function = Callable[..., Any]
@@ -69,13 +71,12 @@ def _trace_function(function: Function, title: str, request: Request) -> Program
 
 
 def _trace_module(model: Any, method: str | Function, request: Request) -> Program:
-    from shardviz._read.torch_modules import wrapped_module
     from shardviz._trace.torch_calls import ModuleCall, is_trainable
 
-    reading = found, facts, snapshot = inspect(model, may_be_empty=True)
+    inspection = found, structure, snapshot = inspect(model, may_be_empty=True)
     shapes = [shape_of(tensor.value) for tensor in found]
     if request.mesh and request.sharder:
-        shardings = models.destinations(reading, request.mesh, request.sharder).shardings
+        shardings = models.destinations(inspection, request.mesh, request.sharder).shardings
         shapes = list(map(placed, shapes, shardings))
     elif found and not snapshot.meshes:
         raise ValueError(
@@ -86,16 +87,20 @@ def _trace_module(model: Any, method: str | Function, request: Request) -> Progr
     others: dict[str, Any] = {}
     for tensor, shape in zip(found, shapes, strict=True):
         (parameters if is_trainable(tensor) else others)[tensor.layout.name] = shape
-    call = ModuleCall(wrapped_module(model), method)
+    call = ModuleCall(model, method)
     with call.progress:
         with_state = replace(request, args=(parameters, others, *request.args))
         program = _compile(snapshot.title, call, with_state, list(call.modules))
         call.progress.update(2 * len(call.modules) - call.progress.n)
     return replace(
         program,
-        inputs=read(jax.tree.map(shape_of, (request.args, request.kwargs)), may_be_empty=True),
+        inputs=snapshot_of(
+            jax.tree.map(shape_of, (request.args, request.kwargs)), may_be_empty=True
+        ),
         activations=Snapshot(f"{snapshot.title} activations", tuple(call.outputs.values())),
-        attention_modules=tuple(filter(None, facts.head_sizes | facts.head_counts)),
+        attention_modules=tuple(
+            filter(None, structure.facts.head_sizes | structure.facts.head_counts)
+        ),
     )
 
 
@@ -103,7 +108,7 @@ def _name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value") or "input"
 
 
-def _floats(tree: Any) -> dict[str, Any]:
+def _floats(tree: Tree) -> dict[str, jax.Array]:
     """What can be differentiated by: not counters, keys or flags."""
     named = ((_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree))
     floats = {n: x for n, x in named if is_tensor(x) and jnp.issubdtype(x.dtype, jnp.inexact)}
@@ -118,14 +123,13 @@ def _floats(tree: Any) -> dict[str, Any]:
 def _warn_of_constants(traced: Any, title: str) -> None:
     shardings = (getattr(constant, "sharding", None) for constant in traced.jaxpr.consts)
     if split := sum(not sharding.is_fully_replicated for sharding in shardings if sharding):
-        warnings.warn(
+        warn(
             f"{title} closes over {words.count(split, 'sharded array')}, which jit builds into the "
-            "program as constants, whatever their layout. Pass the model or weights as arguments.",
-            stacklevel=6,
+            "program as constants, whatever their layout. Pass the model or weights as arguments."
         )
 
 
-def _loss(result: Any) -> Any:
+def _loss(result: Tree) -> jax.Array:
     """The sum of the first floating-point array, which is the loss of a model that has one."""
     for array in jax.tree.leaves(result):
         if jnp.issubdtype(jnp.result_type(array), jnp.floating):
@@ -138,7 +142,7 @@ def _compile(
 ) -> Program:
     arguments = Arguments(request.args, request.kwargs, request.mesh)
 
-    def program(tensors: dict[int, Any]) -> tuple[Any, Any]:
+    def program(tensors: list[jax.Array]) -> tuple[Any, Any]:
         """The outputs and the gradients."""
         args, kwargs = arguments.given(tensors)
         if request.grad is None:
@@ -162,7 +166,7 @@ def _compile(
 
     jax_mesh = arguments.mesh or widest_mesh(shardings)
     mesh = read_mesh(jax_mesh) if jax_mesh else None
-    shardings += [shape.sharding for shape in arguments.shapes.values() if shape.sharding]
+    shardings += [shape.sharding for shape in arguments.shapes if shape.sharding]
     devices = {device for sharding in shardings for device in sharding.device_set}
     if len(devices) > 1 and not (mesh and text):
         cause = "XLA wrote no dump of it" if mesh else "its inputs need a NamedSharding"
@@ -175,7 +179,11 @@ def _compile(
         mesh,
         tuple(collectives),
         tuple(gathers),
-        inputs=read((args, kwargs), may_be_empty=True),
-        activations=replace(read({"output": outputs}, may_be_empty=True), title=f"{title} output"),
-        gradients=read({"params": _floats(args[0]), "grads": gradients}) if request.grad else None,
+        inputs=snapshot_of((args, kwargs), may_be_empty=True),
+        activations=replace(
+            snapshot_of({"output": outputs}, may_be_empty=True), title=f"{title} output"
+        ),
+        gradients=snapshot_of({"params": _floats(args[0]), "grads": gradients})
+        if request.grad
+        else None,
     )

@@ -6,8 +6,10 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from shardviz._place.specs import shapedtype
-from shardviz._read.leaves import is_tensor, is_torch
+from shardviz._read.members import is_tensor, is_torch
+from shardviz._records.types import Tree
+from shardviz._runtime.static_values import partition
+from shardviz._sharders.specs import shapedtype
 
 
 def shape_of(value: Any) -> Any:
@@ -39,15 +41,9 @@ def widest_mesh(shardings: Iterable[Any]) -> Mesh | None:
 class Arguments:
     """A call's arguments. Tensors go to the compiler; flags and numbers stay Python values."""
 
-    def __init__(self, args: Any, kwargs: Any, mesh: Mesh | None) -> None:
-        self._values, self._structure = jax.tree.flatten(jax.tree.map(shape_of, (args, kwargs)))
-        self.shapes = {i: value for i, value in enumerate(self._values) if is_tensor(value)}
-        self.mesh = mesh or widest_mesh(shape.sharding for shape in self.shapes.values())
-        if self.mesh is not None:
-            whole = NamedSharding(self.mesh, PartitionSpec())
-            self.shapes = {i: placed(s, s.sharding or whole) for i, s in self.shapes.items()}
-
-    def given(self, tensors: dict[int, Any]) -> tuple[Any, Any]:
-        """`args` and `kwargs`, with these in the places of `shapes`."""
-        values = dict(enumerate(self._values)) | tensors
-        return jax.tree.unflatten(self._structure, values.values())
+    def __init__(self, args: Tree, kwargs: Tree, mesh: Mesh | None) -> None:
+        shapes, self.given = partition(jax.tree.map(shape_of, (args, kwargs)), is_tensor)
+        """Makes `args` and `kwargs`, with other values in the places of `shapes`."""
+        self.mesh = mesh or widest_mesh(shape.sharding for shape in shapes)
+        whole = self.mesh and NamedSharding(self.mesh, PartitionSpec())
+        self.shapes = [placed(shape, shape.sharding or whole) for shape in shapes]

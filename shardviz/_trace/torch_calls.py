@@ -5,20 +5,22 @@ from functools import partial
 from typing import Any
 
 import jax
+import torch
 from tqdm.auto import tqdm
 
-from shardviz import interop
 from shardviz._read.objects import Found
 from shardviz._records.tensor import TensorLayout
+from shardviz._runtime.crossing import call_torch
+from shardviz._runtime.environment import running_torch
+from shardviz._runtime.modules.jittable import JittableModule, unwrapped
 from shardviz._trace.hooks import observed
-from shardviz.interop._running import running_torch
 
 _MANY_MODULES = 100
 
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with running_torch(lambda: jax.random.key(0)):
-        return interop.call_torch(function, *args, **kwargs)
+        return call_torch(function, *args, **kwargs)
 
 
 def pure_function(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -28,10 +30,11 @@ def pure_function(function: Callable[..., Any]) -> Callable[..., Any]:
 class ModuleCall:
     """Calls a module as `call(parameters, others, *args, **kwargs)`, with arrays by name."""
 
-    def __init__(self, model: Any, method: str | Callable[..., Any]) -> None:
+    def __init__(self, model: torch.nn.Module, method: str | Callable[..., Any]) -> None:
+        model = unwrapped(model)
         self.modules = dict(model.named_modules())
         self.outputs: dict[str, TensorLayout] = {}
-        self._call = partial(interop.JittableModule(model).functional_call, method)
+        self._call = partial(JittableModule(model).functional_call, method)
         self.progress = tqdm(
             desc="Tracing",
             total=2 * len(self.modules),  # compiling takes about as long again

@@ -42,9 +42,8 @@ def autodiff_page(
 
     def cell(outcome: Outcome) -> Block:
         if outcome.result is None:
-            reason = outcome.reason.split(": ", 1)[-1]
             lines = textwrap.wrap(
-                reason,
+                outcome.reason,
                 _REASON_WIDTH,
                 max_lines=_REASON_LINES,
                 placeholder="…",
@@ -62,7 +61,7 @@ def autodiff_page(
         return Stack(tuple(blocks))
 
     def row(label: str, own: Mapping[str, Outcome]) -> Row:
-        reasons = [muted(f"{name}: {o.reason}") for name, o in own.items() if o.reason]
+        reasons = [muted(f"{name}: {o.explanation}") for name, o in own.items() if o.failure]
         name = Line.of(Span(label, "strong"))
         return Row(
             (name, *map(cell, own.values())), detail=Stack(tuple(reasons)) if reasons else None

@@ -1,42 +1,26 @@
 """Draws the fullest device's memory by kind, against a chip's capacity."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
+from shardviz._analysis.memory import bytes_by_part
 from shardviz._records import words
 from shardviz._records.chips import Chip
 from shardviz._records.snapshot import Snapshot
-from shardviz._records.tensor import TensorLayout
+from shardviz._records.types import TRAINING_KINDS
 from shardviz._views.page import Bar, Block, Line, Span, muted
 
-KIND_COLORS = {
+PART_COLORS = {
     "weights": "#5b8fd0",
     "gradients": "#e8a040",
     "optimizer state": "#6db862",
     "master copy": "#b088cf",
 }
-_KINDS = {
-    "gradient": "gradients",
-    "optimizer state": "optimizer state",
-    "master copy": "master copy",
-}
-
-
-def kind_of(tensor: TensorLayout) -> str:
-    return _KINDS.get(tensor.kind, "weights")
-
-
-def bytes_by_kind(counted: Iterable[tuple[TensorLayout, int]]) -> Counter[str]:
-    held: Counter[str] = Counter()
-    for tensor, count in counted:
-        held[kind_of(tensor)] += count * tensor.device_share
-    return held
 
 
 def stacked_bar(held: Mapping[str, int], scale: int, chip: Chip | None, text: str = "") -> Bar:
     whole = max(scale, sum(held.values()))  # a bar past the scale just fills it
     parts = tuple(
-        (held[kind] / whole, color) for kind, color in KIND_COLORS.items() if held.get(kind)
+        (held[kind] / whole, color) for kind, color in PART_COLORS.items() if held.get(kind)
     )
     limit = chip.memory / scale if chip and chip.memory <= scale else 0
     return Bar(parts, text, width=280, limit=limit)
@@ -45,16 +29,16 @@ def stacked_bar(held: Mapping[str, int], scale: int, chip: Chip | None, text: st
 def budget(snapshot: Snapshot, fullest: int) -> list[Block]:
     """Nothing, unless there is a chip or more than one kind to compare."""
     chip = snapshot.chip
-    if chip is None and all(tensor.kind not in _KINDS for tensor in snapshot.tensors):
+    if chip is None and all(tensor.kind not in TRAINING_KINDS for tensor in snapshot.tensors):
         return []
-    held = +bytes_by_kind((tensor, 1) for tensor in snapshot.tensors)
+    held = +bytes_by_part((tensor, 1) for tensor in snapshot.tensors)
     if chip is None and len(held) < 2:
         return []
     scale = max(held.total(), chip.memory if chip else 1)
     blocks: list[Block] = [muted("on the fullest device"), stacked_bar(held, scale, chip)]
     blocks += [
         Bar(((1, color),), f"{kind} {words.size(held[kind])}", width=9)
-        for kind, color in KIND_COLORS.items()
+        for kind, color in PART_COLORS.items()
         if held[kind]
     ]
     if chip:

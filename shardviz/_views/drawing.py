@@ -75,7 +75,7 @@ def arrange(placed: Iterable[tuple[float, float, Box]]) -> Box:
     )
 
 
-def beside(boxes: Iterable[Box], gap: float = 0, centered: bool = False) -> Box:
+def side_by_side(boxes: Iterable[Box], gap: float = 0, centered: bool = False) -> Box:
     shown = [box for box in boxes if box.width]
     height, x, placed = max((box.height for box in shown), default=0), 0.0, []
     for box in shown:
@@ -84,7 +84,7 @@ def beside(boxes: Iterable[Box], gap: float = 0, centered: bool = False) -> Box:
     return arrange(placed)
 
 
-def below(boxes: Iterable[Box], gap: float = 0, centered: bool = False) -> Box:
+def stacked(boxes: Iterable[Box], gap: float = 0, centered: bool = False) -> Box:
     shown = [box for box in boxes if box.height]
     width, y, placed = max((box.width for box in shown), default=0), 0.0, []
     for box in shown:
@@ -100,7 +100,7 @@ def flow(boxes: Iterable[Box], width: float, gap: float, centered: bool = False)
         if rows[-1] and sum(b.width + gap for b in rows[-1]) + box.width > width:
             rows.append([])
         rows[-1].append(box)
-    return below((beside(row, gap, centered) for row in rows), gap / 2)
+    return stacked((side_by_side(row, gap, centered) for row in rows), gap / 2)
 
 
 def on_top(back: Box, front: Box) -> Box:

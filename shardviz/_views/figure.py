@@ -9,12 +9,12 @@ from shardviz._views.drawing import (
     Box,
     Font,
     arrange,
-    below,
-    beside,
     fill,
     flow,
     label,
     on_top,
+    side_by_side,
+    stacked,
     to_figure,
 )
 from shardviz._views.legend import INK
@@ -51,8 +51,8 @@ _SMALL_WIDTH = 84
 
 def figure(page: Page) -> Figure:
     title = label(page.title, Font(12, bold=True))
-    header = below([title, label(" · ".join(page.summary), _MUTED)], 1)
-    return to_figure(below([header, *map(_block, page.blocks)], 9))
+    header = stacked([title, label(" · ".join(page.summary), _MUTED)], 1)
+    return to_figure(stacked([header, *map(_block, page.blocks)], 9))
 
 
 def image(page: Page, file_format: str) -> bytes:
@@ -72,17 +72,19 @@ def _block(block: Block) -> Box:
             return _grid(block)
         case Bar():
             width = 0.8 * block.width
-            parts = beside(fill(max(0.5, share * width), 7, color) for share, color in block.parts)
+            parts = side_by_side(
+                fill(max(0.5, share * width), 7, color) for share, color in block.parts
+            )
             marker = [(block.limit * width, -2, fill(1.2, 11, INK))] if block.limit else []
             track = arrange([(0, 0, fill(width, 7, "#e9ebef")), (0, 0, parts), *marker])
-            return beside([track, label(block.text, Font())], 4, centered=True)
+            return side_by_side([track, label(block.text, Font())], 4, centered=True)
         case Notice():
             headline = Line.of(Span(block.headline, "strong"), block.detail)
             fix = Line.of(Span("Fix", "muted"), Span(block.fix, "code"))
-            body = below([_block(headline), _block(fix)], 2)
-            return beside([fill(2, body.height, _SEVERITY_COLORS[block.severity]), body], 6)
+            body = stacked([_block(headline), _block(fix)], 2)
+            return side_by_side([fill(2, body.height, _SEVERITY_COLORS[block.severity]), body], 6)
         case Stack():
-            return below(map(_block, block.blocks), 3)
+            return stacked(map(_block, block.blocks), 3)
         case Beside():
             return flow(map(_block, block.blocks), _WIDTH + 120, 16)
         case Table():
@@ -117,24 +119,24 @@ def _grid(grid: Grid) -> Box:
             size = max(widest, 200 / across / len(grid.panels) * (grid.size == "large")), tallest
         gap = 0.7 if small or grid.size == "dots" else 1.5
         rows = (
-            beside((_cell(cell, text, *size) for cell, text in zip(*pair, strict=True)), gap)
+            side_by_side((_cell(cell, text, *size) for cell, text in zip(*pair, strict=True)), gap)
             for pair in zip(panel.rows, texts, strict=True)
         )
-        panels.append(below([label(panel.caption, _MUTED), below(rows, gap)], 1))
+        panels.append(stacked([label(panel.caption, _MUTED), stacked(rows, gap)], 1))
     directions = [f"{name} {way}" for name, way in ((grid.down, "↓"), (grid.across, "→")) if name]
     body = flow(panels, _SMALL_WIDTH + 1, 2) if small else flow(panels, _WIDTH, 8)
     footnote = label(grid.footnote, _MUTED._replace(size=7))
-    return below([label(", ".join(directions), _MUTED), body, footnote], 2)
+    return stacked([label(", ".join(directions), _MUTED), body, footnote], 2)
 
 
 def _cell_text(cell: Cell, font: Font) -> Box:
     captions = (label(line, Font(7)) for line in cell.caption.splitlines())
-    return below([label(cell.label, font), *captions], centered=True)
+    return stacked([label(cell.label, font), *captions], centered=True)
 
 
 def _cell(cell: Cell, text: Box, width: float, height: float) -> Box:
     stripes = len(cell.colors) * (1 + int(width) // 24 if len(cell.colors) > 1 else 1)
-    back = beside(
+    back = side_by_side(
         fill(width / stripes, height, cell.colors[i % len(cell.colors)]) for i in range(stripes)
     )
     if cell.hollow:
@@ -161,8 +163,8 @@ def _table(table: Table) -> Box:
             Box(width, cell.height, arrange([(c.numeric * (width - cell.width), 0, cell)]).marks)
             for cell, width, c in zip(cells, widths, table.columns, strict=True)
         )
-        return beside(padded, 12, centered=True)
+        return side_by_side(padded, 12, centered=True)
 
     lines = [line(entry) if isinstance(entry, list) else entry for entry in entries]
     rule = fill(max(box.width for box in lines), 0.7, "#dfe2e6")
-    return below((box for each in lines for box in (each, rule)), 3)
+    return stacked((box for each in lines for box in (each, rule)), 3)

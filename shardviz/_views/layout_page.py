@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from functools import partial
 
 from shardviz._analysis.folding import Fold, Section, fold
-from shardviz._analysis.memory import MemoryUse, memory_use
+from shardviz._analysis.memory import MemoryUse, memory_use, part_of
 from shardviz._records import words
 from shardviz._records.bulk import collector_paused
 from shardviz._records.finding import Finding
 from shardviz._records.placement import spec_code
 from shardviz._records.snapshot import Snapshot
 from shardviz._records.tensor import TensorLayout
-from shardviz._views.budget import budget, kind_of
+from shardviz._views.budget import budget
 from shardviz._views.grids import GridMaker
 from shardviz._views.legend import Legend
 from shardviz._views.memory_map import memory_map
@@ -83,7 +83,7 @@ def tensor_table(snapshot: Snapshot, findings: Sequence[Finding], legend: Legend
     # A plan's gradients and state repeat its weights, so each kind is one group, closed at first.
     by_kind: dict[str, list[TensorLayout]] = {"weights": []}
     for tensor in snapshot.tensors:
-        by_kind.setdefault(kind_of(tensor) if tensor.abstract else "weights", []).append(tensor)
+        by_kind.setdefault(part_of(tensor) if tensor.abstract else "weights", []).append(tensor)
     stacks = {kind: fold(tensors, likeness) for kind, tensors in by_kind.items()}
     folds = [each for sections in stacks.values() for section in sections for each in section.folds]
     heaviest = max(map(_device_share, folds))

@@ -11,9 +11,7 @@ def notices(findings: Sequence[Finding], if_healthy: str = "no problems found") 
     blocks: list[Block] = []
     if if_healthy and all(finding.severity == "note" for finding in findings):
         blocks.append(Line.of(Span(f"✓ {if_healthy}", "good")))
-    for finding in findings:
-        headline, _, detail = finding.message.partition(". ")
-        blocks.append(Notice(finding.severity, finding.code, f"{headline}.", detail, finding.fix))
+    blocks += [Notice(f.severity, f.code, f.headline, f.detail, f.fix) for f in findings]
     return Stack(tuple(blocks))
 
 

@@ -1,23 +1,23 @@
 """Views, calls and transforms between torch and JAX, under the names of `torchax.interop`."""
 
-from shardviz.interop._autograd import j2t_autograd
-from shardviz.interop._module import JittableModule, compile_nn_module
-from shardviz.interop._state import extract_all_buffers, set_all_buffers
-from shardviz.interop._transforms import (
-    fori_loop,
-    gradient_checkpoint,
-    jax_jit,
-    jax_shard_map,
-    jax_value_and_grad,
-    wrap_jax_jit,
-)
-from shardviz.interop._views import (
+from shardviz._runtime.autograd import j2t_autograd
+from shardviz._runtime.crossing import (
     call_jax,
     call_torch,
     jax_view,
     jax_view_elem,
     torch_view,
     torch_view_elem,
+)
+from shardviz._runtime.modules.jittable import JittableModule, compile_nn_module
+from shardviz._runtime.modules.state import extract_all_buffers, set_all_buffers
+from shardviz._runtime.transforms import (
+    fori_loop,
+    gradient_checkpoint,
+    jax_jit,
+    jax_shard_map,
+    jax_value_and_grad,
+    wrap_jax_jit,
 )
 
 __all__ = [

@@ -1,10 +1,9 @@
 """Says what is wrong with a layout."""
 
-from collections.abc import Iterable
-
 from shardviz._analysis.findings import capacity, declared, placement, splitting
+from shardviz._analysis.fixes import with_fixes
 from shardviz._records.bulk import collector_paused
-from shardviz._records.finding import SEVERITIES, Finding
+from shardviz._records.finding import Finding
 from shardviz._records.snapshot import Snapshot
 
 _CHECKS = (
@@ -46,9 +45,5 @@ LABELS = {
 
 
 @collector_paused()
-def findings(snapshot: Snapshot) -> list[Finding]:
-    return ranked(finding for check in _CHECKS for finding in check(snapshot))
-
-
-def ranked(found: Iterable[Finding]) -> list[Finding]:
-    return sorted(found, key=lambda finding: (SEVERITIES.index(finding.severity), -finding.nbytes))
+def findings(snapshot: Snapshot, earlier: Snapshot | None = None) -> list[Finding]:
+    return with_fixes((found for check in _CHECKS for found in check(snapshot)), snapshot, earlier)

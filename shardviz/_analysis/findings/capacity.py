@@ -1,12 +1,11 @@
 """The finding that a plan doesn't fit its chip."""
 
-import json
 import math
 from collections.abc import Iterator
 
-from shardviz._analysis.findings.wording import call, finding
+from shardviz._analysis.findings.wording import finding
 from shardviz._analysis.memory import memory_use
-from shardviz._records import words
+from shardviz._records import remedies, words
 from shardviz._records.finding import Finding
 from shardviz._records.mesh_sizes import axis_uses
 from shardviz._records.snapshot import Snapshot
@@ -22,10 +21,10 @@ def over_capacity(snapshot: Snapshot) -> Iterator[Finding]:
     excess = memory.fullest - chip.memory
     if excess <= 0:
         return
-    message = (
-        f"It doesn't fit: {words.size(excess)} too much for a {chip.name}. The fullest device "
-        f"needs {words.size(memory.fullest)} of {words.size(chip.memory)}, and activations are "
-        "not counted."
+    headline = f"It doesn't fit: {words.size(excess)} too much for a {chip.name}."
+    detail = (
+        f"The fullest device needs {words.size(memory.fullest)} of {words.size(chip.memory)}, and "
+        "activations are not counted."
     )
     sizes = dict(snapshot.meshes[0].sizes)
     uses = {"fsdp": "fsdp"} | axis_uses(sizes)
@@ -34,6 +33,5 @@ def over_capacity(snapshot: Snapshot) -> Iterator[Finding]:
         int(memory.even_share > 0.9 * memory.fullest), math.ceil(math.log2(shortfall))
     )
     sizes[uses["fsdp"]] = sizes.get(uses["fsdp"], 1) * growth
-    sharder = call("sv.ParallelSharder", **uses)
-    fix = f"mesh, sharder = {json.dumps(sizes)}, {sharder}  # and plan again"
-    yield finding("over-capacity", "error", [], excess, message, fix)
+    remedy = remedies.PlanAgain(tuple(sizes.items()), tuple(uses.items()))
+    yield finding("over-capacity", "error", [], excess, headline, detail, remedy)

@@ -5,36 +5,45 @@ from collections.abc import Iterator
 
 from shardviz._analysis.findings.wording import finding, is_tiny, severity_of, subject, total
 from shardviz._analysis.pairing import Parameters
-from shardviz._records import words
+from shardviz._records import remedies, words
 from shardviz._records.finding import Finding
 from shardviz._records.placement import Placement, Spec, spec_code
 from shardviz._records.snapshot import Snapshot
 from shardviz._records.tensor import TensorLayout
+from shardviz._records.types import Kind
 
 _GRADIENT = re.compile(r"(^|\.)grad(ient)?s?($|\.)")
+_NOUNS: dict[Kind, str] = {"gradient": "gradient", "optimizer state": "optimizer tensor"}
 
 
 def lost_ties(snapshot: Snapshot) -> Iterator[Finding]:
     if apart := [tensor for tensor in snapshot.tensors if tensor.lost_tie]:
-        message = (
-            f"{subject(apart, 'has', 'have')} lost a tie that the config declares. The copy of "
-            f"{apart[0].lost_tie} takes {words.size(total(apart))}, and will drift from it in "
-            "training."
+        yield finding(
+            "lost-tie",
+            "warning",
+            apart,
+            total(apart),
+            f"{subject(apart, 'has', 'have')} lost a tie that the config declares.",
+            f"The copy of {apart[0].lost_tie} takes {words.size(total(apart))}, and will drift "
+            "from it in training.",
+            remedies.Retie(),
         )
-        yield finding("lost-tie", "warning", apart, total(apart), message, "model.tie_weights()")
 
 
 def ignored_annotations(snapshot: Snapshot) -> Iterator[Finding]:
     if differing := [t for t in snapshot.tensors if t.annotation is not None and _ignores(t)]:
         first = max(differing, key=lambda tensor: tensor.nbytes)
-        message = (
-            f"{subject(differing, 'is', 'are')} not laid out as annotated "
-            f"({words.size(total(differing))}). The largest is annotated "
-            f"{spec_code(first.annotation or ())}, but is {first.placement}."
+        size = words.size(total(differing))
+        yield finding(
+            "annotation",
+            severity_of(differing),
+            differing,
+            total(differing),
+            f"{subject(differing, 'is', 'are')} not laid out as annotated ({size}).",
+            f"The largest is annotated {spec_code(first.annotation or ())}, but is "
+            f"{first.placement}.",
+            remedies.FollowAnnotations(),
         )
-        fix = "model = sv.Mesh(mesh.jax_mesh).shard_model(model)"
-        severity = severity_of(differing)
-        yield finding("annotation", severity, differing, total(differing), message, fix)
 
 
 def _ignores(tensor: TensorLayout) -> bool:
@@ -56,7 +65,7 @@ def _effective(spec: Spec, placement: Placement) -> Spec:
     return tuple(tuple(axis for axis in axes if sizes[axis] > 1) for axes in spec)
 
 
-def _kind(tensor: TensorLayout) -> str:
+def _kind(tensor: TensorLayout) -> Kind:
     return "gradient" if "grad" in tensor.name and _GRADIENT.search(tensor.name) else tensor.kind
 
 
@@ -85,7 +94,7 @@ def without_followers(tensors: list[TensorLayout], snapshot: Snapshot) -> list[T
 
 def unlike_parameters(snapshot: Snapshot) -> Iterator[Finding]:
     unlike = [pair for pair in followers(snapshot) if not _follows(*(t.placement for t in pair))]
-    for kind, noun in (("gradient", "gradient"), ("optimizer state", "optimizer tensor")):
+    for kind, noun in _NOUNS.items():
         pairs = [(tensor, parameter) for tensor, parameter in unlike if _kind(tensor) == kind]
         tensors = [tensor for tensor, _ in pairs]
         if all(map(is_tiny, tensors)):
@@ -93,13 +102,14 @@ def unlike_parameters(snapshot: Snapshot) -> Iterator[Finding]:
         extra = sum(max(0, t.shard_nbytes - parameter.shard_nbytes) for t, parameter in pairs)
         cost = f"A device holds {words.size(extra)} more" if extra else "Every step must move them"
         tensor, parameter = max(pairs, key=lambda pair: pair[0].nbytes)
-        message = (
-            f"{subject(tensors, 'is', 'are', noun)} laid out unlike the parameters. {cost}: the "
-            f"largest is {tensor.placement}, and its parameter {parameter.placement}."
-        )
-        fix = like_parameters_fix(kind, snapshot)
         yield finding(
-            "unlike-parameters", "warning", tensors, extra or total(tensors), message, fix
+            "unlike-parameters",
+            "warning",
+            tensors,
+            extra or total(tensors),
+            f"{subject(tensors, 'is', 'are', noun)} laid out unlike the parameters.",
+            f"{cost}: the largest is {tensor.placement}, and its parameter {parameter.placement}.",
+            remedies.FollowParameters(kind),
         )
 
 
@@ -111,12 +121,3 @@ def _follows(placement: Placement, parameter: Placement) -> bool:
         return True
     specs = zip(*(_effective(p.spec, p) for p in (placement, parameter)), strict=True)
     return placement.mesh == parameter.mesh and all(own[: len(its)] == its for own, its in specs)
-
-
-def like_parameters_fix(kind: str, snapshot: Snapshot) -> str:
-    name = "grads" if kind == "gradient" else "opt_state"
-    put = "sv.interop.call_jax(jax.device_put, " if snapshot.torch else "jax.device_put("
-    return (
-        f"{name} = {put}{name}, sv.shardings_like({name}, params))"
-        "  # or give these to jit as out_shardings"
-    )

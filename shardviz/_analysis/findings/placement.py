@@ -2,62 +2,74 @@
 
 from collections.abc import Iterator
 
-from shardviz._analysis.findings.declared import like_parameters_fix, without_followers
-from shardviz._analysis.findings.wording import (
-    FIRST_SHARD,
-    RESHARD,
-    finding,
-    is_tiny,
-    severity_of,
-    subject,
-    total,
-)
+from shardviz._analysis.findings.declared import without_followers
+from shardviz._analysis.findings.wording import finding, is_tiny, severity_of, subject, total
 from shardviz._analysis.memory import memory_use
-from shardviz._records import words
+from shardviz._records import remedies, words
 from shardviz._records.finding import Finding
 from shardviz._records.placement import DeviceMesh, Placement, device_name
+from shardviz._records.remedies import Remedy
 from shardviz._records.snapshot import Snapshot
+from shardviz._records.tensor import TensorLayout
 
 _UNEVEN_RATIO = 1.25
 
 
 def without_data(snapshot: Snapshot) -> Iterator[Finding]:
     if gone := snapshot.where(lambda placement: placement.memory == "deleted"):
-        message = (
-            f"{subject(gone, 'has', 'have')} been deleted ({words.size(total(gone))}). "
-            "A jitted function that donates its arguments deletes them, and returns live ones."
+        yield finding(
+            "deleted",
+            "error",
+            gone,
+            total(gone),
+            f"{subject(gone, 'has', 'have')} been deleted ({words.size(total(gone))}).",
+            "A jitted function that donates its arguments deletes them, and returns live ones.",
+            remedies.UseResult(),
         )
-        fix = "model = result  # what the donating function returned"
-        yield finding("deleted", "error", gone, total(gone), message, fix)
     if empty := snapshot.where(lambda placement: placement.memory == "meta"):
-        message = (
-            f"{subject(empty, 'has', 'have')} a shape but no data ({words.size(total(empty))}). "
-            "The model can be planned with sv.plan, but can't run."
+        yield finding(
+            "meta",
+            "warning",
+            empty,
+            total(empty),
+            f"{subject(empty, 'has', 'have')} a shape but no data ({words.size(total(empty))}).",
+            "The model can be planned with sv.plan, but can't run.",
+            remedies.Initialize(),
         )
-        fix = "model = mesh.initialize_model_sharded(type(model), init_args)"
-        if not snapshot.torch:
-            fix = "model = jax.jit(init, out_shardings=shardings)()"
-        yield finding("meta", "warning", empty, total(empty), message, fix)
+
+
+def _onto_the_mesh(tensors: list[TensorLayout]) -> Remedy:
+    is_state = tensors and all(tensor.kind == "optimizer state" for tensor in tensors)
+    return remedies.FollowParameters("optimizer state") if is_state else remedies.Shard()
 
 
 def left_behind(snapshot: Snapshot) -> Iterator[Finding]:
     span = max(map(len, snapshot.meshes), default=0)
-    fix = RESHARD if span > 1 else FIRST_SHARD
     alone = snapshot.where(lambda placement: placement.device_count == 1)
     alone = without_followers(alone, snapshot) if span > 1 else alone
     if alone and (span > 1 or (snapshot.idle_devices and not all(map(is_tiny, alone)))):
         devices = sorted({t.placement.mesh.devices[0] for t in alone if t.placement.mesh})
         where = f"{device_name(devices[0])} alone" if len(devices) == 1 else "one device each"
         idle = subject(range(snapshot.idle_devices), "holds", "hold", "other device")
-        rest = f"The rest span {span} devices." if span > 1 else f"{idle} nothing."
-        message = f"{subject(alone, 'sits', 'sit')} on {where} ({words.size(total(alone))}). {rest}"
-        is_state = all(tensor.kind == "optimizer state" for tensor in alone)
-        cure = like_parameters_fix("optimizer state", snapshot) if is_state else fix
-        yield finding("one-device", severity_of(alone), alone, total(alone), message, cure)
+        yield finding(
+            "one-device",
+            severity_of(alone),
+            alone,
+            total(alone),
+            f"{subject(alone, 'sits', 'sit')} on {where} ({words.size(total(alone))}).",
+            f"The rest span {span} devices." if span > 1 else f"{idle} nothing.",
+            _onto_the_mesh(alone),
+        )
     if host := snapshot.where(lambda placement: placement.memory == "host"):
-        rest = "The rest are on devices." if span else "Nothing has been placed on a device."
-        message = f"{subject(host, 'is', 'are')} on the host ({words.size(total(host))}). {rest}"
-        yield finding("on-host", severity_of(host), host, total(host), message, fix)
+        yield finding(
+            "on-host",
+            severity_of(host),
+            host,
+            total(host),
+            f"{subject(host, 'is', 'are')} on the host ({words.size(total(host))}).",
+            "The rest are on devices." if span else "Nothing has been placed on a device.",
+            remedies.Shard(),
+        )
 
 
 def mixed_meshes(snapshot: Snapshot) -> Iterator[Finding]:
@@ -68,11 +80,16 @@ def mixed_meshes(snapshot: Snapshot) -> Iterator[Finding]:
         other = strays[0].placement.mesh
         assert other is not None
         how = ", with other devices or another order" if other.axes == main.axes else ""
-        message = (
-            f"{subject(strays, 'is', 'are')} on another mesh ({words.size(total(strays))}). "
-            f"Most are on {main}, and these on {other}{how}; using them together reshards or fails."
+        yield finding(
+            "mixed-meshes",
+            severity_of(strays),
+            strays,
+            total(strays),
+            f"{subject(strays, 'is', 'are')} on another mesh ({words.size(total(strays))}).",
+            f"Most are on {main}, and these on {other}{how}; using them together reshards or "
+            "fails.",
+            remedies.Shard(),
         )
-        yield finding("mixed-meshes", severity_of(strays), strays, total(strays), message, RESHARD)
 
 
 def _is_foreign(placement: Placement, main: DeviceMesh) -> bool:
@@ -94,11 +111,13 @@ def uneven(snapshot: Snapshot) -> Iterator[Finding]:
         return
     excess = held[fullest] - sum(held.values()) // len(held)
     partial = [tensor for tensor in tensors if 0 < tensor.placement.device_count < len(held)]
-    message = (
-        f"{device_name(fullest)} holds {words.size(excess)} more than the average device. It has "
-        f"{words.size(held[fullest])} and the emptiest {words.size(min(held.values()))}, so it "
-        "will run out first."
+    yield finding(
+        "uneven",
+        "warning",
+        partial,
+        excess,
+        f"{device_name(fullest)} holds {words.size(excess)} more than the average device.",
+        f"It has {words.size(held[fullest])} and the emptiest {words.size(min(held.values()))}, so "
+        "it will run out first.",
+        _onto_the_mesh(partial),
     )
-    is_state = partial and all(tensor.kind == "optimizer state" for tensor in partial)
-    fix = like_parameters_fix("optimizer state", snapshot) if is_state else RESHARD
-    yield finding("uneven", "warning", partial, excess, message, fix)

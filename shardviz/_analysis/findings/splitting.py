@@ -5,20 +5,14 @@ import re
 from collections.abc import Iterator, Sequence
 
 from shardviz._analysis.findings.declared import without_followers
-from shardviz._analysis.findings.wording import (
-    call,
-    finding,
-    is_tiny,
-    reshard_with,
-    respec,
-    subject,
-    total,
-)
-from shardviz._records import words
+from shardviz._analysis.findings.wording import finding, is_tiny, subject, total, use_strategy
+from shardviz._records import remedies, words
 from shardviz._records.finding import Finding
 from shardviz._records.placement import DeviceMesh, Spec
+from shardviz._records.remedies import Remedy
 from shardviz._records.snapshot import Snapshot
 from shardviz._records.tensor import TensorLayout
+from shardviz._records.types import UNTRAINED_KINDS, Kind
 
 _LARGE_BYTES = 2**18
 _ALWAYS_LARGE_BYTES = 2**26
@@ -46,21 +40,27 @@ def replicated(snapshot: Snapshot) -> Iterator[Finding]:
     # ZeRO splits state beside whole parameters, and data parallelism splits the batch.
     kinds = {t.kind for t in split if not is_tiny(t) and not _BATCH.search(t.name)}
     on_a_device = sum(tensor.shard_nbytes for tensor in (*whole, *split))
-    large = [tensor for tensor in large if tensor.kind in kinds or _is_beside(tensor, kinds)]
+    large = [t for t in large if t.kind in kinds or _belongs_to_split_model(t, kinds)]
     if total(large) < min(_ALWAYS_LARGE_BYTES, _LARGE_SHARE * on_a_device):
         return
     wasted = sum(tensor.nbytes * (tensor.copies - 1) for tensor in large)
-    message = (
-        f"{subject(large, 'is', 'are', 'large tensor')} replicated, wasting {words.size(wasted)}. "
-        f"Every device holds {words.size(total(large))} of these, while other tensors are split."
+    yield finding(
+        "replicated",
+        "warning",
+        large,
+        wasted,
+        f"{subject(large, 'is', 'are', 'large tensor')} replicated, wasting {words.size(wasted)}.",
+        f"Every device holds {words.size(total(large))} of these, while other tensors are split.",
+        _splitting_further(large, used_axes(snapshot)),
     )
-    axes = used_axes(snapshot)
-    fix = respec(large, lambda tensor: split_further(tensor, axes), snapshot.by_name)
-    yield finding("replicated", "warning", large, wasted, message, fix)
 
 
-def _is_beside(tensor: TensorLayout, kinds: set[str]) -> bool:
-    return tensor.kind in ("buffer", "attribute") and "parameter" in kinds
+def _belongs_to_split_model(tensor: TensorLayout, split_kinds: set[Kind]) -> bool:
+    return tensor.kind in UNTRAINED_KINDS and "parameter" in split_kinds
+
+
+def _splitting_further(tensors: Sequence[TensorLayout], axes: Sequence[str]) -> remedies.Respec:
+    return remedies.Respec(tuple((tensor.name, split_further(tensor, axes)) for tensor in tensors))
 
 
 def _could_split(tensor: TensorLayout) -> bool:
@@ -90,7 +90,7 @@ def split_further(tensor: TensorLayout, axes: Sequence[str]) -> Spec:
 
 
 def _storage_axes(snapshot: Snapshot) -> set[str]:
-    """Axes that split attention weights across their heads' grain, as FSDP does.
+    """The axes that look like FSDP's: they split an attention weight's input, not its heads.
 
     Such weights are gathered before use, so where the cuts fall doesn't matter.
     """
@@ -118,23 +118,22 @@ def cut_heads(snapshot: Snapshot) -> Iterator[Finding]:
         named = " × ".join(f"{axis}={mesh.sizes[axis]}" for axis in axes)
         counts = sorted({tensor.heads.count for tensor in tensors if tensor.heads}, reverse=True)
         if fused:
-            message = (
-                f"{named} cuts through a fused QKV. A head's query, key and value land on "
-                "different devices, and must be exchanged in every layer."
+            headline = f"{named} cuts through a fused QKV."
+            detail = (
+                "A head's query, key and value land on different devices, and must be exchanged "
+                "in every layer."
             )
         else:
             common = math.gcd(*counts)
             advice = f"; an axis of {common} would keep them whole" if common > 1 else ""
             sizes = f" ({' and '.join(map(str, counts))} of them)" if counts != [1] else ""
-            message = (
-                f"{named} cuts through attention heads{sizes}. "
-                f"That adds all-gathers to every layer{advice}."
-            )
-        message += f" It affects {words.size(total(tensors))}."
+            headline = f"{named} cuts through attention heads{sizes}."
+            detail = f"That adds all-gathers to every layer{advice}."
+        detail += f" It affects {words.size(total(tensors))}."
         fsdp = next((axis for axis in used_axes(snapshot) if axis not in axes), None)
-        fix = reshard_with(call("sv.ParallelSharder", fsdp=fsdp, tensor=axes[-1]))
+        remedy = use_strategy(fsdp=fsdp, tensor=axes[-1])
         code = "split-qkv" if fused else "split-heads"
-        yield finding(code, "warning", tensors, total(tensors), message, fix)
+        yield finding(code, "warning", tensors, total(tensors), headline, detail, remedy)
 
 
 def unused_axes(snapshot: Snapshot) -> Iterator[Finding]:
@@ -148,14 +147,17 @@ def unused_axes(snapshot: Snapshot) -> Iterator[Finding]:
     copies = math.prod(mesh.sizes[axis] for axis in unused)
     stored = sum(tensor.nbytes * tensor.copies for tensor in on_mesh)
     extra = stored - stored // copies
-    message = (
-        f"Nothing is split over {' or '.join(f'{axis}={mesh.sizes[axis]}' for axis in unused)}. "
-        f"That is right for an axis that splits the batch; the copies take {words.size(extra)}."
-    )
+    remedy: Remedy
     if len(unused) == 1 and len(used) <= 1 and not {*used} & {*_STORAGE_AXES} and len(on_mesh) > 1:
-        sharder = call("sv.ParallelSharder", fsdp=unused[0], tensor=next(iter(used), None))
-        fix = reshard_with(sharder)
+        remedy = use_strategy(fsdp=unused[0], tensor=next(iter(used), None))
     else:
-        largest = sorted(on_mesh, key=lambda tensor: -tensor.nbytes)[:2]
-        fix = respec(largest, lambda tensor: split_further(tensor, unused), snapshot.by_name)
-    yield finding("unused-axis", "note", [], extra, message, fix)
+        remedy = _splitting_further(sorted(on_mesh, key=lambda tensor: -tensor.nbytes)[:2], unused)
+    yield finding(
+        "unused-axis",
+        "note",
+        [],
+        extra,
+        f"Nothing is split over {' or '.join(f'{axis}={mesh.sizes[axis]}' for axis in unused)}.",
+        f"That is right for an axis that splits the batch; the copies take {words.size(extra)}.",
+        remedy,
+    )

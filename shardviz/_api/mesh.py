@@ -1,0 +1,150 @@
+"""A device mesh that puts models on itself."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import jax
+
+from shardviz._model.checkpoints import open_checkpoint
+from shardviz._place import models
+from shardviz._place.devices import mesh_devices
+from shardviz._place.meshes import make_mesh
+from shardviz._records.mesh_sizes import axis_sizes
+from shardviz._sharders.asking import Sharder, checked_sharder
+from shardviz._sharders.simple import Annotated, SingleAxisSharder, default_sharder
+
+Model = TypeVar("Model")
+
+
+class Mesh:
+    """Devices arranged along named axes, with a default sharder.
+
+    Args:
+        jax_mesh: A `jax.sharding.Mesh`, or axis sizes such as `{"data": 2, "model": 4}`, which
+            give a mesh of Auto axes.
+        sharder: A callable `(name, shapedtype) -> PartitionSpec`. Without one, Flax annotations
+            are followed, and a mesh of one axis has a SingleAxisSharder for the rest.
+
+    Example:
+        model = sv.Mesh.fsdp_mesh().shard_model(model)
+    """
+
+    __module__ = "shardviz"
+
+    def __init__(
+        self, jax_mesh: jax.sharding.Mesh | Mapping[str, int], sharder: Sharder | None = None
+    ) -> None:
+        if not isinstance(jax_mesh, jax.sharding.Mesh):
+            jax_mesh = make_mesh(axis_sizes(jax_mesh))
+        self.jax_mesh = jax_mesh
+        self._sharder = None if sharder is None else checked_sharder(sharder)
+
+    @classmethod
+    def fsdp_mesh(cls, axis_name: str = "fsdp") -> Self:
+        """All devices on one axis, which splits each tensor's first dimension that divides."""
+        size = len(mesh_devices())
+        return cls({axis_name: size}, SingleAxisSharder(axis_name, size, True))
+
+    def shard_model(self, model: Model, override_sharder: Sharder | None = None) -> Model:
+        """Moves every tensor into its shards, and returns the model.
+
+        A torch or NNX module changes in place, and a pytree comes back as a new tree. Ties,
+        dtypes and `requires_grad` are kept. A bad spec raises ShardingError before anything moves.
+        """
+        return models.shard_model(model, self.jax_mesh, self._choose(override_sharder))
+
+    def initialize_model_sharded(
+        self,
+        model_class: Callable[..., Model],
+        init_args: Sequence[Any] = (),
+        init_kwargs: Mapping[str, Any] | None = None,
+        override_sharder: Sharder | None = None,
+        *,
+        seed: int | None = None,
+    ) -> Model:
+        """Makes a torch model directly in its shards, so that no tensor ever exists whole.
+
+        The same `seed` gives the same weights on any mesh. Without one, it follows
+        `torch.manual_seed`.
+        """
+        from shardviz._init.torch_models import initialize
+
+        build = partial(model_class, *init_args, **(init_kwargs or {}))
+        return initialize(build, self.jax_mesh, self._choose(override_sharder), seed)
+
+    def initialize_flax_sharded(
+        self,
+        flax_module: Any,
+        sample_args: Sequence[Any],
+        sample_kwargs: Mapping[str, Any] | None = None,
+        override_sharder: Sharder | None = None,
+        *,
+        seed: int | None = None,
+    ) -> Any:
+        """Makes a linen module's variables in their shards, and returns it as a torch module.
+
+        The module's own partitioning annotations come before the mesh's sharder, and
+        `override_sharder` before both. Names are as in "params.Dense_0.kernel".
+        """
+        from shardviz._init.flax_models import initialize
+
+        sharder = self._choose(override_sharder)
+        if sharder is self._sharder and override_sharder is None:
+            sharder = Annotated(sharder)
+        return initialize(flax_module, sample_args, sample_kwargs, self.jax_mesh, sharder, seed)
+
+    def load_pretrained(
+        self,
+        name_or_folder: str | os.PathLike[str],
+        model_class: Any = None,
+        override_sharder: Sharder | None = None,
+        *,
+        dtype: Any = None,
+        revision: str | None = None,
+        progress: bool = True,
+        **config: Any,
+    ) -> Any:
+        """Reads a safetensors checkpoint slice by slice into shards, and returns the model.
+
+        Args:
+            name_or_folder: A Hugging Face name, a folder, or a safetensors file or index.
+            model_class: A transformers class, or any callable that builds the torch module.
+                By default, the architecture that config.json names.
+            override_sharder: Used in place of the mesh's sharder.
+            dtype: Floating-point weights are cast to it. By default they stay as stored.
+            revision: A branch, tag or commit on the hub.
+            progress: Whether to show a progress bar.
+            config: Overrides of config.json, such as `attn_implementation="eager"`.
+        """
+        from shardviz._place.pretrained import load
+
+        checkpoint = open_checkpoint(name_or_folder, revision)
+        sharder = self._choose(override_sharder)
+        return load(checkpoint, model_class, config, self.jax_mesh, sharder, dtype, progress)
+
+    def keep_batch_split(self, model: Model, axis: str | Sequence[str] | None = None) -> Model:
+        """Keeps a torch model's activations split by batch when compiled, and returns the model.
+
+        Under FSDP, the compiler then gathers weights instead of exchanging activations. Call it
+        before the model is first compiled.
+
+        Args:
+            model: Its modules' outputs get their first dimension split, where it divides.
+            axis: The mesh axis or axes of the batch; by default the first. `()` undoes it.
+        """
+        from shardviz._runtime.modules.batch_split import keep_batch_split
+
+        axis = self.jax_mesh.axis_names[0] if axis is None else axis
+        keep_batch_split(model, self.jax_mesh, (axis,) if isinstance(axis, str) else tuple(axis))
+        return model
+
+    def _choose(self, override: Sharder | None) -> Sharder:
+        if override is not None:
+            return checked_sharder(override)
+        return default_sharder(self.jax_mesh.shape) if self._sharder is None else self._sharder
+
+    def __repr__(self) -> str:
+        sharder = "" if self._sharder is None else f", {self._sharder!r}"
+        return f"Mesh({dict(self.jax_mesh.shape)}{sharder})"

@@ -1,0 +1,67 @@
+"""What a subclass of Tensor that has no data needs from torch, all of it private."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+_DATA = vars(torch._C.TensorBase)["data"]
+
+Subclass = TypeVar("Subclass", bound=torch.Tensor)
+
+
+def dataless(cls: type[Subclass], geometry: torch.Tensor, device: str) -> Subclass:
+    """An instance with the sizes, strides, offset and dtype of `geometry`."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls,
+        geometry.shape,
+        geometry.stride(),
+        geometry.storage_offset(),
+        dtype=geometry.dtype,
+        device=torch.device(device),
+    )
+
+
+def is_refused_subclass(error: RuntimeError) -> bool:
+    """Whether Tensor._make_subclass refused a dataless tensor, as later versions of torch do."""
+    return str(error).startswith("Creating a new Tensor subclass")
+
+
+def share_storage(view: torch.Tensor, source: torch.Tensor) -> None:
+    torch._functionalize_unsafe_set(view, source)
+
+
+def is_data_setter(function: Callable[..., Any]) -> bool:
+    return getattr(function, "__self__", None) is _DATA and function.__name__ == "__set__"
+
+
+def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    with torch._C._DisableTorchDispatch():
+        _DATA.__set__(tensor, data)
+
+
+@contextlib.contextmanager
+def trunc_normal_as(kind: type, replacement: Callable[..., None]) -> Iterator[None]:
+    """Replaces trunc_normal_ for one kind of tensor. Torch's loops until the data is in range."""
+    original = torch.nn.init._no_grad_trunc_normal_
+
+    def choose(
+        tensor: torch.Tensor,
+        mean: float,
+        std: float,
+        a: float,
+        b: float,
+        generator: torch.Generator | None = None,
+    ) -> torch.Tensor:
+        if not isinstance(tensor, kind):
+            return original(tensor, mean, std, a, b, generator)
+        replacement(tensor, mean, std, a, b, generator)
+        return tensor
+
+    torch.nn.init._no_grad_trunc_normal_ = choose
+    try:
+        yield
+    finally:
+        torch.nn.init._no_grad_trunc_normal_ = original

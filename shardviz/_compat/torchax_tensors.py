@@ -1,0 +1,119 @@
+"""torchax's tensors and views. torchax is imported only when one has to be made."""
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import jax
+import torch
+
+from shardviz._compat import torch_subclasses
+from shardviz._compat.torch_modes import plain_torch
+
+if TYPE_CHECKING:
+
+    class JaxTensor(torch.Tensor):
+        """A torchax Tensor or View, for which torchax has no type."""
+
+        def jax(self) -> jax.Array: ...
+
+else:
+    JaxTensor = torch.Tensor
+
+
+def _is_torchax(value: object, module: str, name: str) -> bool:
+    # No torchax object can exist before torchax is imported. type() because JittableModule
+    # answers isinstance with the class that it wraps.
+    loaded = sys.modules.get(module)
+    return loaded is not None and issubclass(type(value), getattr(loaded, name))
+
+
+def is_torchax_tensor(value: object) -> TypeGuard[JaxTensor]:
+    return _is_torchax(value, "torchax.tensor", "Tensor")
+
+
+def is_torchax_view(value: object) -> TypeGuard[JaxTensor]:
+    return _is_torchax(value, "torchax.view", "View")
+
+
+def is_on_jax(value: object) -> TypeGuard[JaxTensor]:
+    return is_torchax_tensor(value) or is_torchax_view(value)
+
+
+def jittable_parts(module: object) -> tuple[torch.nn.Module, list[dict[str, Any]]] | None:
+    """For torchax's own JittableModule, the model and the dicts of tensors that it runs on."""
+    if not _is_torchax(module, "torchax.interop", "JittableModule"):
+        return None
+    return vars(module)["_modules"]["_model"], [vars(module)["params"], vars(module)["buffers"]]
+
+
+def torch_dtype(dtype: Any) -> torch.dtype | None:
+    """None for what torch lacks, such as the dtype of a PRNG key."""
+    from torchax.ops.mappings import JAX_DTYPE_TO_TORCH
+
+    return JAX_DTYPE_TO_TORCH.get(dtype)
+
+
+def wrap(array: jax.Array, requires_grad: bool = False) -> JaxTensor:
+    import torchax
+
+    return torchax.tensor.Tensor(array, torchax.default_env(), requires_grad)
+
+
+def wrap_strided(array: jax.Array, geometry: torch.Tensor, base: torch.Tensor) -> JaxTensor:
+    """A view of `base` with true strides, from which torch knows when `reshape` has to copy."""
+    import torchax
+
+    with plain_torch(), torch.inference_mode(base.is_inference()):
+        tensor = torch_subclasses.dataless(torchax.tensor.Tensor, geometry, "meta")
+    tensor.__init__(array, torchax.default_env())
+    return tensor
+
+
+def set_array(tensor: Any, array: jax.Array) -> None:
+    """Points a tensor at another array. A View writes it into its source."""
+    if is_torchax_view(tensor):
+        tensor.update(array)  # type: ignore[attr-defined]
+    else:
+        tensor._elem = array
+
+
+def stored(tensor: JaxTensor) -> jax.Array:
+    """The tensor's array, read past any hook."""
+    return vars(tensor)["_elem"]
+
+
+def store(tensor: JaxTensor, array: jax.Array) -> None:
+    vars(tensor)["_elem"] = array
+
+
+def restate(tensor: JaxTensor, array: jax.Array, geometry: torch.Tensor) -> None:
+    """Stores an array of another shape or dtype, which torchax alone hides from `size()`."""
+    restated = wrap_strided(array, geometry, tensor)
+    with plain_torch():
+        torch_subclasses.set_data(tensor, restated)
+    store(tensor, array)
+
+
+def added_attributes(tensor: JaxTensor) -> dict[str, Any]:
+    """What others have set on a tensor, such as torch's mark of a parameter."""
+    own = ("_elem", "_env", "parent", "view_info")
+    return {name: value for name, value in vars(tensor).items() if name not in own}
+
+
+def view_source(view: Any) -> tuple[jax.Array, list[Any]]:
+    """The array behind a View, and the index expressions that lead from it to the View."""
+    return view.source_jax(), [step.slices for step in view.get_transformation_chain()]
+
+
+def sliced_from(view: Any) -> tuple[JaxTensor, Any]:
+    """The tensor and the index that made a View."""
+    return view.parent, view.view_info.slices
+
+
+def viewed_from(
+    tensor: JaxTensor,
+) -> tuple[torch.Tensor | None, Callable[[torch.Tensor], torch.Tensor]]:
+    """The base that autograd recorded for a view, and a function to view it again."""
+    with plain_torch():
+        return tensor._base, tensor._view_func_unsafe

@@ -1,0 +1,148 @@
+"""Reads a model's shapes from wherever they are written, without its weights."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from shardviz._model import builtin_models, checkpoints
+from shardviz._model.facts import ModelFacts
+from shardviz._model.inspection import inspect
+from shardviz._model.structure import Structure
+from shardviz._read.members import is_torch
+from shardviz._read.objects import Found
+from shardviz._records.dtypes import ITEMSIZES, dtype_name, is_float
+from shardviz._records.placement import META
+from shardviz._records.snapshot import MAX_TENSORS, Snapshot
+from shardviz._records.tensor import TensorLayout
+from shardviz._records.types import Tree
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A model as shapes, ready to be planned on any mesh."""
+
+    snapshot: Snapshot
+    structure: Structure
+    frozen: frozenset[str] = frozenset()
+    names: Tree = None
+    """For a plain pytree, the same tree with each tensor's name in its place."""
+
+    def cast(self, dtype: object) -> "Blueprint":
+        """With floating-point weights in another dtype. Buffers keep theirs."""
+        if dtype is None:
+            return self
+        name = dtype_name(dtype)
+        tensors = tuple(
+            replace(t, dtype=name, itemsize=ITEMSIZES[name]) if is_weight(t) else t
+            for t in self.snapshot.tensors
+        )
+        return replace(self, snapshot=replace(self.snapshot, tensors=tensors))
+
+
+def is_weight(tensor: TensorLayout) -> bool:
+    return tensor.kind in ("parameter", "") and is_float(tensor.dtype)
+
+
+def blueprint(model: object) -> Blueprint:
+    if isinstance(model, str | os.PathLike):
+        return _from_name(model)
+    if any(cls.__name__.lower() == "pretrainedconfig" for cls in type(model).__mro__):
+        return _from_config(model)
+    found, structure, snapshot = inspect(model)
+    frozen = (
+        tensor.layout.name
+        for tensor in found
+        if tensor.layout.kind == "parameter" and is_torch(tensor.value)
+        if not tensor.value.requires_grad
+    )
+    stored = tuple(map(_as_stored, snapshot.tensors))
+    names = _tree_of_names(model, found)
+    return Blueprint(replace(snapshot, tensors=stored), structure, frozenset(frozen), names)
+
+
+def _tree_of_names(model: Tree, found: list[Found]) -> Tree:
+    if any(leaf.slots for tensor in found for leaf in tensor.leaves):
+        return None
+    names = {id(leaf.value): tensor.layout.name for tensor in found for leaf in tensor.leaves}
+    return jax.tree.map(lambda leaf: names.get(id(leaf), ""), model)
+
+
+def _as_stored(tensor: TensorLayout) -> TensorLayout:
+    """JAX narrows 64-bit types on the way to a device, unless told otherwise."""
+    if tensor.itemsize < 8 or tensor.dtype not in ITEMSIZES or tensor.placement.mesh:
+        return tensor
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(tensor.dtype))
+    return replace(tensor, dtype=dtype.name, itemsize=dtype.itemsize)
+
+
+def _from_name(source: str | os.PathLike[str]) -> Blueprint:
+    path = Path(source).expanduser()
+    if not path.exists() and (builtin := builtin_models.builtin_model(str(source))):
+        return _from_shapes(*builtin)
+    if checkpoints.is_hub_name(source):
+        try:
+            config = checkpoints.from_hub(str(source), "config.json")
+        except FileNotFoundError as error:
+            raise FileNotFoundError(
+                f"{error} Built in: {', '.join(builtin_models.NAMES)}."
+            ) from None
+        if config is None:
+            raise FileNotFoundError(f"{source} has no config.json on the hub.")
+        return _from_config_file(config)
+    if not path.exists():
+        raise FileNotFoundError(
+            f"There is no file or folder {source}. Built in: {', '.join(builtin_models.NAMES)}."
+        )
+    if (path / "config.json").is_file():
+        return _from_config_file(path / "config.json")
+    if path.suffix.lower() == ".json" and "weight_map" not in checkpoints.read_json(path):
+        return _from_config_file(path)
+    return _from_headers(path)
+
+
+def _from_config_file(path: Path) -> Blueprint:
+    from shardviz._model.configs import read_config
+
+    return _from_config(read_config(path))
+
+
+def _from_config(config: Any) -> Blueprint:
+    from shardviz._model.configs import meta_model
+
+    return blueprint(meta_model(config)).cast(config.dtype)
+
+
+def _from_headers(path: Path) -> Blueprint:
+    checkpoint = checkpoints.open_checkpoint(path)
+    if not 0 < len(checkpoint.entries) <= MAX_TENSORS:
+        raise ValueError(
+            f"{path} has {len(checkpoint.entries):,} tensors, not 1 to {MAX_TENSORS:,}."
+        )
+    tensors = [
+        TensorLayout(name, entry.shape, entry.dtype, ITEMSIZES[entry.dtype], META)
+        for name, entry in checkpoint.entries.items()
+    ]
+    head_size = _head_size(checkpoint.folder / "config.json")
+    return _from_shapes(
+        path.name, tensors, ModelFacts(head_sizes={"": head_size} if head_size else {})
+    )
+
+
+def _head_size(path: Path) -> int:
+    """The size of a head by the config beside a checkpoint, or 0."""
+    config = checkpoints.read_json(path) if path.is_file() else {}
+
+    def first(*keys: str) -> int:
+        return next((config[key] for key in keys if type(config.get(key)) is int), 0)
+
+    width, heads = first("hidden_size", "n_embd"), first("num_attention_heads", "n_head")
+    return max(0, first("head_dim", "d_kv") or (heads and width // heads))
+
+
+def _from_shapes(title: str, tensors: list[TensorLayout], facts: ModelFacts) -> Blueprint:
+    structure = Structure(list(map(_as_stored, tensors)), facts)
+    return Blueprint(Snapshot(title, tuple(structure.described_tensors())), structure)

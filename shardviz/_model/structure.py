@@ -1,0 +1,45 @@
+"""A model's tensors, with the part that each plays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from shardviz._model.facts import ModelFacts
+from shardviz._model.roles import Follower, Role, recognise
+from shardviz._records.tensor import TensorLayout
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    tensors: Sequence[TensorLayout]
+    facts: ModelFacts
+
+    @cached_property
+    def by_name(self) -> dict[str, TensorLayout]:
+        return {name: tensor for tensor in self.tensors for name in tensor.names}
+
+    @cached_property
+    def roles(self) -> dict[str, Role | Follower]:
+        return recognise({name: t.shape for name, t in self.by_name.items()}, self.facts)
+
+    def with_tensor(self, tensor: TensorLayout) -> "Structure":
+        """The tensor added, or in place of the one of its name."""
+        others = (other for other in self.tensors if tensor.name not in other.names)
+        return Structure([*others, tensor], self.facts)
+
+    def described_tensors(self) -> Sequence[TensorLayout]:
+        """The tensors, with their attention heads and the ties that they have lost."""
+        tensors, facts = self.tensors, self.facts
+        has_attention = facts.head_sizes or facts.head_counts
+        if has_attention or any(tensor.name.endswith("query.kernel") for tensor in tensors):
+            heads = {n: r.heads for n, r in self.roles.items() if isinstance(r, Role) and r.heads}
+            tensors = [replace(t, heads=heads[t.name]) if t.name in heads else t for t in tensors]
+        lost = {
+            self.by_name[tied].name: source
+            for tied, source in facts.ties.items()
+            if tied in self.by_name and source in self.by_name
+            if self.by_name[tied] is not self.by_name[source]
+        }
+        if lost:
+            tensors = [replace(t, lost_tie=lost[t.name]) if t.name in lost else t for t in tensors]
+        return tensors

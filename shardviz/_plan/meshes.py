@@ -1,0 +1,31 @@
+"""The meshes that there are to choose from, as axis sizes."""
+
+import math
+from collections.abc import Mapping
+
+from shardviz._records.mesh_sizes import axis_uses
+
+Sizes = dict[str, int]
+
+
+def factorisations(sizes: Mapping[str, int]) -> list[Sizes]:
+    """Each data × model mesh of as many devices, under the axis names that `sizes` uses."""
+    uses, devices = (
+        {"fsdp": "data", "tensor": "model"} | axis_uses(sizes),
+        math.prod(sizes.values()),
+    )
+    return [
+        {uses["fsdp"]: devices // model, uses["tensor"]: model}
+        for model in range(1, devices + 1)
+        if devices % model == 0
+    ]
+
+
+def resized(sizes: Mapping[str, int], devices: int) -> Sizes:
+    """The mesh on another number of devices. The fsdp axis takes up the difference."""
+    elastic, new = axis_uses(sizes).get("fsdp", next(iter(sizes))), dict(sizes)
+    for axis in sizes:
+        if axis != elastic:
+            new[axis] = math.gcd(sizes[axis], devices)
+            devices //= new[axis]
+    return new | {elastic: devices}

@@ -1,0 +1,89 @@
+"""The gradients and optimizer state that training adds to a plan."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+
+from shardviz._analysis.pairing import Parameters
+from shardviz._model.blueprints import Blueprint, is_weight
+from shardviz._read.objects import find
+from shardviz._records.placement import Placement
+from shardviz._records.snapshot import MAX_TENSORS
+from shardviz._records.tensor import TensorLayout
+from shardviz._records.types import Kind, Tree
+from shardviz._sharders.asking import Assignment
+from shardviz._sharders.specs import shapedtype
+
+
+class _Place(NamedTuple):
+    """Where a weight's gradient or state goes."""
+
+    weight: TensorLayout
+    placement: Placement
+    note: str
+
+    def holding(self, name: str, kind: Kind, dtype: str, itemsize: int) -> TensorLayout:
+        shape = self.weight.shape
+        return TensorLayout(name, shape, dtype, itemsize, self.placement, (), kind, self.note, True)
+
+
+def training_state(model: Blueprint, optimizer: Any, assignment: Assignment) -> list[TensorLayout]:
+    weights = [t for t in model.snapshot.tensors if is_weight(t) and t.name not in model.frozen]
+    if len(model.snapshot.tensors) + 4 * len(weights) > MAX_TENSORS:
+        raise ValueError(f"With an optimizer, this plan is past the {MAX_TENSORS:,} tensor limit.")
+
+    def places(kind: Kind) -> list[_Place]:
+        pairs = zip(weights, assignment.placements(weights, kind), strict=True)
+        return [_Place(weight, *answer) for weight, answer in pairs]
+
+    gradients = [
+        place.holding(f"grads.{weight.name}", "gradient", weight.dtype, weight.itemsize)
+        for weight, place in zip(weights, places("gradient"), strict=True)
+    ]
+    name = optimizer.strip().lower() if isinstance(optimizer, str) else None
+    if name == "sgd":
+        return gradients
+    if name in ("adam", "adamw"):
+        return [*gradients, *_adam_state(places("optimizer state"))]
+    if callable(getattr(optimizer, "init", None)):
+        whole = Placement(assignment.mesh)
+        return gradients + _optax_state(optimizer, places("optimizer state"), whole, model.names)
+    raise ValueError(
+        f"Unknown optimizer {optimizer!r:.60}. Give 'adam', 'sgd' or an optax transformation."
+    )
+
+
+def _adam_state(places: list[_Place]) -> Iterator[TensorLayout]:
+    for moment in ("mu", "nu"):
+        for place in places:
+            name = f"adam.{moment}.{place.weight.name}"
+            yield place.holding(name, "optimizer state", "float32", 4)
+    for place in places:
+        if place.weight.itemsize < 4:
+            yield place.holding(f"master.{place.weight.name}", "master copy", "float32", 4)
+
+
+def _optax_state(
+    optimizer: Any, places: list[_Place], whole: Placement, names: Tree
+) -> list[TensorLayout]:
+    weights = [place.weight for place in places]
+    shapes = {weight.name: shapedtype(weight.shape, weight.dtype) for weight in weights}
+    # Masks and labels refer to the model's own structure.
+    whole_tree = set(jax.tree.leaves(names)) == shapes.keys()
+    state = jax.eval_shape(
+        optimizer.init, jax.tree.map(shapes.get, names) if whole_tree else shapes
+    )
+    parameters = Parameters((weight.name, weight.shape, i) for i, weight in enumerate(weights))
+    placed = []
+    for part, _ in find({"opt_state": state}):
+        owner = parameters.owner_of(part.name, part.shape)
+        replicated = _Place(part, replace(whole, spec=((),) * len(part.shape)), "")
+        place = replicated if owner is None else places[owner]
+        # JAX sorts by name, and a view lists each moment in the model's order.
+        order = (part.name.removesuffix(place.weight.name), -1 if owner is None else owner)
+        placed.append(
+            (order, place.holding(part.name, "optimizer state", part.dtype, part.itemsize))
+        )
+    return [tensor for _, tensor in sorted(placed, key=lambda pair: pair[0])]

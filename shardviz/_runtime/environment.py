@@ -1,0 +1,56 @@
+"""The one way into torchax. `keep_sharding` and interop both take it, so they share every mend."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from shardviz._compat import torchax_hooks, torchax_state
+from shardviz._compat.torchax_state import Key
+from shardviz._runtime import no_grad, routing
+from shardviz._runtime.inplace import aliases, layouts, methods
+
+_HOOKS = torchax_hooks.Hooks(
+    dispatch=routing.dispatch,
+    attributes=methods.ATTRIBUTES,
+    swap=methods.swap,
+    before_read=aliases.refresh,
+    before_rebind=aliases.unlink,
+    finish=aliases.unlink_all,
+)
+
+
+@contextlib.contextmanager
+def _mended_torchax() -> Iterator[None]:
+    with torchax_hooks.hooked(_HOOKS), torchax_state.environment(), no_grad.restored():
+        yield
+
+
+@contextlib.contextmanager
+def keep_sharding() -> Iterator[None]:
+    """Makes in-place torch ops give torch's values and keep the destination's layout and dtype.
+
+    It covers in-place and `out=` ops, assignment to an index or to `.data`, and writes through
+    aliases taken inside the block. It enters the torchax environment if that isn't active.
+
+    Example:
+        with sv.keep_sharding():
+            model.load_state_dict(checkpoint)
+    """
+    with _mended_torchax(), layouts.keeping_all():
+        yield
+
+
+@contextlib.contextmanager
+def running_torch(key: Key | None = None) -> Iterator[None]:
+    """Runs torch code for interop, and leaves torch and torchax as they were found.
+
+    Args:
+        key: Passed by a transform. Its function starts with gradients on, as under `torch.func`.
+    """
+    with (
+        torchax_state.random_keys(key),
+        _mended_torchax(),
+        torch.set_grad_enabled(key is not None or torch.is_grad_enabled()),
+    ):
+        yield

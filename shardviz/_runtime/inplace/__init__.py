@@ -1,0 +1,1 @@
+"""In-place writes and views, with the meaning that they have in torch."""

@@ -1,0 +1,209 @@
+"""Shared memory for torchax tensors, whose arrays are immutable.
+
+Tensors that torch would keep in one storage are linked to one Memory. A write replaces the Memory's
+array, and every other linked tensor takes its part again when it is next read.
+"""
+
+import contextlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardviz._compat import torchax_hooks, torchax_tensors
+from shardviz._compat.torch_internals import storage_id
+from shardviz._compat.torch_modes import plain_torch
+from shardviz._compat.torchax_tensors import (
+    JaxTensor,
+    is_on_jax,
+    is_torchax_tensor,
+    is_torchax_view,
+    set_array,
+)
+from shardviz._place.arrays import Array
+from shardviz._runtime import no_grad
+from shardviz._runtime.inplace import layouts
+from shardviz._runtime.windows import Window
+
+
+@dataclass
+class Memory:
+    array: jax.Array
+    version: int = 0
+    refusal: str = ""
+    """Why it can't be written, if it is a copy of what torch would have shared."""
+
+
+@dataclass
+class Link:
+    memory: Memory
+    geometry: torch.Tensor
+    """A meta tensor with the sizes, strides and offset that torch would give."""
+    version: int = 0
+    detached: bool = False
+    """True if gradients don't pass through it, as with `detach()` and `.data`."""
+
+    @property
+    def window(self) -> Window:
+        with plain_torch():
+            return Window.of(self.geometry)
+
+
+_links: Any = WeakIdKeyDictionary()
+
+
+def link_of(tensor: JaxTensor) -> Link:
+    if is_torchax_view(tensor):
+        parent, index = torchax_tensors.sliced_from(tensor)
+        outer = link_of(parent)
+        with plain_torch():
+            return _derived(outer, outer.geometry[index], tensor.jax())
+    if tensor not in _links:
+        _links[tensor] = _link_to_base(tensor) or _own_link(tensor.jax(), tensor.dtype)
+    refresh(tensor)
+    return _links[tensor]
+
+
+def _own_link(array: jax.Array, dtype: torch.dtype, refusal: str = "") -> Link:
+    with plain_torch(), torch.inference_mode(False):
+        geometry = torch.empty(array.shape, dtype=dtype, device="meta")
+    return Link(Memory(array, refusal=refusal), geometry)
+
+
+def _link_to_base(tensor: JaxTensor) -> Link | None:
+    """Links a view from before the block, provided it still shows what its base holds."""
+    base, take_view = torchax_tensors.viewed_from(tensor)
+    if not is_on_jax(base) or layouts.is_traced(tensor.jax(), base.jax()):
+        return None
+    outer, array = link_of(base), tensor.jax()
+    try:
+        with plain_torch():
+            link = _derived(outer, take_view(outer.geometry), array)
+    except RuntimeError:  # torchax allows views that torch doesn't
+        return None
+    with jax.ensure_compile_time_eval():
+        part = link.window.read(layouts.on_auto_axes(link.memory.array))
+        same = jnp.array_equal(part, layouts.on_devices_of(array, part), equal_nan=True)
+    return link if same else None
+
+
+def _derived(outer: Link, geometry: torch.Tensor, array: jax.Array) -> Link:
+    if storage_id(geometry) != storage_id(outer.geometry):
+        return _own_link(array, geometry.dtype)
+    if geometry.dtype != outer.geometry.dtype or geometry.is_conj():
+        return _own_link(array, geometry.dtype, "it shows another tensor's bits as another type")
+    return replace(outer, geometry=geometry, version=outer.memory.version)
+
+
+def view(
+    tensor: JaxTensor, geometry: torch.Tensor, array: jax.Array, detached: bool = False
+) -> JaxTensor:
+    """A tensor of `array`, linked to `tensor` if `geometry` is a view of that one's."""
+    outer = link_of(tensor)
+    with plain_torch():
+        link = _derived(outer, geometry, array)
+    link.detached |= detached
+    alias = torchax_tensors.wrap_strided(array, link.geometry, tensor)
+    _links[alias] = link
+    return alias
+
+
+def unwritable(tensor: JaxTensor, refusal: str) -> JaxTensor:
+    _links[tensor] = _own_link(tensor.jax(), tensor.dtype, refusal)
+    return tensor
+
+
+def become(tensor: JaxTensor, other: JaxTensor) -> None:
+    """Makes `tensor` one more name for what `other` shows."""
+    link = replace(link_of(other), detached=False)
+    torchax_tensors.restate(tensor, other.jax(), link.geometry)
+    _links[tensor] = link
+
+
+def refresh(tensor: JaxTensor) -> None:
+    link = _links.get(tensor)
+    if link and link.version != link.memory.version:
+        array = link.window.read(layouts.on_auto_axes(link.memory.array))
+        array = layouts.laid_out_as(array, torchax_tensors.stored(tensor))
+        torchax_tensors.store(tensor, jax.lax.stop_gradient(array) if link.detached else array)
+        link.version = link.memory.version
+
+
+def write(tensor: JaxTensor, values: Array) -> None:
+    """Gives a tensor, and all that share its memory, values of its own shape and dtype."""
+    link = link_of(tensor)
+    memory, window = link.memory, link.window
+    refusal = memory.refusal or (window.repeats_elements and "its elements share memory")
+    if refusal:
+        raise RuntimeError(
+            f"Can't write to {describe(tensor)}: {refusal}. Write to the tensor that it came "
+            "from, or to a clone()."
+        )
+    if 0 in window.shape:
+        return
+    values = layouts.laid_out_as(values, tensor.jax())
+    if no_grad.is_active():
+        values = _unseen_by_grad(tensor.jax(), values)
+    whole = layouts.on_auto_axes(memory.array)
+    part = layouts.on_auto_axes(values)
+    whole = layouts.laid_out_as(
+        window.write(whole, layouts.on_devices_of(part, whole)), memory.array
+    )
+    if link.detached:
+        whole = _unseen_by_grad(memory.array, whole)
+    memory.array = whole
+    link.version = memory.version = memory.version + 1
+    if not is_torchax_view(tensor):
+        torchax_tensors.store(tensor, values)
+
+
+def overwrite(tensor: JaxTensor, array: jax.Array) -> None:
+    """Like `write`, and also outside the runtime, where a tensor has no aliases to update."""
+    is_view = is_torchax_view(tensor)
+    if torchax_hooks.is_hooked() and (is_view or tensor in _links) and array.shape == tensor.shape:
+        write(tensor, array)
+    else:
+        set_array(tensor, array if is_view else layouts.laid_out_as(array, tensor.jax()))
+
+
+def stop_gradient(tensor: torch.Tensor) -> None:
+    """Cuts a new tensor off from what it was computed from. An alias stays linked."""
+    if is_torchax_tensor(tensor):
+        torchax_tensors.store(tensor, no_grad.stopped(tensor.jax()))
+        if tensor in _links:
+            _links[tensor].detached = True
+
+
+def _unseen_by_grad(old: jax.Array, new: jax.Array) -> jax.Array:
+    """As in torch, a write under `no_grad` or through `.data` leaves the gradient alone."""
+    return _with_tangent_of(old, new) if layouts.is_traced(old, new) else new
+
+
+@jax.custom_jvp
+def _with_tangent_of(old: jax.Array, new: jax.Array) -> jax.Array:
+    return new
+
+
+_with_tangent_of.defjvp(lambda values, tangents: (values[1], tangents[0]))
+
+
+def describe(tensor: JaxTensor) -> str:
+    return f"a {str(tensor.dtype).removeprefix('torch.')} tensor of shape {tuple(tensor.shape)}"
+
+
+def unlink(tensor: JaxTensor) -> None:
+    _links.pop(tensor, None)
+
+
+def unlink_all() -> None:
+    """Leaves every alias up to date, and as independent as torchax's own are."""
+    try:
+        for tensor in list(_links):
+            # Its memory may belong to a finished trace, or have been donated.
+            with contextlib.suppress(jax.errors.UnexpectedTracerError, RuntimeError):
+                refresh(tensor)
+    finally:
+        _links.clear()

@@ -1,0 +1,1 @@
+"""Torch modules whose tensors are arguments of a JAX program."""

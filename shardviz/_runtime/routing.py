@@ -1,0 +1,52 @@
+"""Sends each torch call to the mend that it needs, or else to torchax."""
+
+from typing import Any
+
+import torch
+
+from shardviz._compat import aten_ops, torchax_hooks
+from shardviz._compat.aten_ops import Args, Kwargs
+from shardviz._compat.torch_modes import SET_GRAD_ENABLED, plain_torch
+from shardviz._compat.torchax_hooks import LeftToTorch
+from shardviz._compat.torchax_tensors import is_on_jax
+from shardviz._runtime import no_grad
+from shardviz._runtime.inplace import aliases, indexing, ops
+from shardviz._runtime.lowerings import LOWERINGS
+
+# torchax would look for a lowering of each, which takes longer than many an op.
+_ONLY_METADATA = frozenset({torch.Tensor.size, torch.Tensor.numel, torch.Tensor.is_floating_point})
+
+
+def dispatch(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if aten_ops.is_aten(func):
+        result = ops.run(func, args, kwargs)
+    else:
+        result = _function(func, args, kwargs)
+    if no_grad.is_active():
+        for tensor in aten_ops.tensors_in(result, but=aten_ops.tensors_in((args, kwargs))):
+            aliases.stop_gradient(tensor)
+    return result
+
+
+def _function(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if func is SET_GRAD_ENABLED:
+        no_grad.switch(args[0])
+        raise LeftToTorch
+    if func in _ONLY_METADATA:
+        raise LeftToTorch
+    if func is torch.Tensor.__getitem__ and is_on_jax(args[0]):
+        return indexing.get(*args)
+    if "out" in kwargs:
+        if any(map(is_on_jax, aten_ops.tensors_in(kwargs["out"]))):
+            return ops.run_function_with_out(func, args, kwargs)
+    elif func in LOWERINGS and any(map(is_on_jax, (*args, *kwargs.values()))):
+        return LOWERINGS[func](*args, **kwargs)
+    if func is torch.asarray and args and isinstance(args[0], torch.UntypedStorage):
+        with plain_torch():  # how safetensors reads; under any dispatch mode it fails
+            return func(*args, **kwargs)
+    if func is torch.Tensor.resize_ or aten_ops.is_unresolved_write_or_view(func):
+        raise LeftToTorch
+    result = torchax_hooks.lower(func, args, kwargs)
+    if func is torch.Tensor.to and kwargs.get("copy") and result is args[0]:
+        return result.clone()
+    return result

@@ -1,0 +1,1 @@
+"""Which spec each tensor gets. Nothing here moves an array."""
