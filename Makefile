@@ -4,9 +4,9 @@ BIN := $(VENV)/bin
 LAB_FLAGS ?= $(if $(filter 0,$(shell id -u)),--allow-root)
 STACKS ?= .venv-stacks
 STACK_PYTHON ?= python3.13
-PYTEST := -m pytest --nbval-current-env -n 2 --dist loadscope
+PYTEST := -m pytest --nbval-current-env -n 2 --dist loadscope --no-loadscope-reorder
 
-.PHONY: lab test lint bench notebooks pictures test-stacks
+.PHONY: lab test test-quick test-sweeps durations lint bench notebooks pictures test-stacks
 
 lab: $(VENV)/.installed
 	$(BIN)/jupyter trust notebooks/*.ipynb
@@ -14,6 +14,15 @@ lab: $(VENV)/.installed
 
 test: $(VENV)/.installed
 	$(BIN)/python $(PYTEST) --nbval
+
+test-quick: $(VENV)/.installed
+	$(BIN)/python $(PYTEST) -m "not slow and not sweep"
+
+test-sweeps: $(VENV)/.installed
+	$(BIN)/python -m pytest -n 2 -m sweep
+
+durations: $(VENV)/.installed
+	$(BIN)/python $(PYTEST) --nbval --record-durations
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check

@@ -81,6 +81,17 @@ def arrays(draw, ranks=(0, 1, 2, 3, 4, 5)):
     return put(shape, *(axes or None for axes in spec), mesh=mesh, dtype=jax.numpy.dtype(dtype))
 
 
+@st.composite
+def names_in_layers(draw):
+    """Host arrays of two sizes, under names that fold in every way, or nearly do."""
+    parts = st.sampled_from(
+        ["a", "k_proj", "v_proj", "0", "1", "2", "07", "10", "h_0", "h_1", "", "_"]
+    )
+    names = st.lists(parts, min_size=1, max_size=4).map(".".join)
+    sizes = draw(st.dictionaries(names, st.integers(1, 2)))
+    return {"x": np.ones(1)} | {name: np.ones(size) for name, size in sizes.items()}
+
+
 def llama_config(**overrides):
     from transformers import LlamaConfig
 

@@ -1,10 +1,16 @@
 import nbformat
+import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from playwright.sync_api import expect
 
 import shardviz as sv
 from lab import Tab
-from support import planned
+from shardviz._analysis.folding import fold
+from shardviz._records.placement import DeviceMesh, Placement
+from shardviz._records.snapshot import Snapshot
+from support import names_in_layers, planned
 
 TREE = """
 import jax, numpy as np, shardviz as sv
@@ -130,3 +136,45 @@ def test_saved_file_is_offline_and_fits_a_narrow_column(browser, tmp_path, scrip
             (rule) => rule.selectorText ?? [...rule.cssRules].map((r) => r.selectorText))"""
         assert all(".shardviz" in selector for selector in tab.page.evaluate(rules))
     assert (tab.errors, tab.outside) == ([], [])
+
+
+@pytest.fixture(scope="module")
+def page(browser):
+    return Tab(browser).page
+
+
+FILTER = """(names) => names.map((name) => {
+    const box = document.querySelector("[type=search]");
+    box.value = name;
+    box.dispatchEvent(new Event("input", {bubbles: true}));
+    return [...document.querySelectorAll(".sv-row")].map((row) => !row.hidden);
+})"""
+
+
+@settings(max_examples=30)
+@given(names_in_layers())
+def test_the_scripts_filter_finds_a_name_in_the_rows_that_hold_it(page, tree):
+    # Between marks, a name is no piece of another, nor of a row's own text unless it is that row's.
+    tree = {f"<.{name}.>": array for name, array in tree.items()} | {"<y>": np.ones(3)}
+    tensors = list(sv.layout(tree).values())
+    rows = [each for section in fold(tensors, lambda t: t.shape) for each in section.folds]
+    names = [*tree, *(name.replace("1", "3") for name in tree)]
+    page.set_content(sv.layout(tree).to_html())
+    assert page.evaluate(FILTER, names) == [
+        [name in {tensor.name for tensor in row.items} for row in rows] for name in names
+    ]
+
+
+@settings(max_examples=30)
+@given(st.sets(st.integers(0, 23), min_size=1))
+def test_the_script_lights_exactly_the_devices_of_a_tile(page, ids):
+    everywhere = DeviceMesh.of_sizes({"x": 24})
+    some = DeviceMesh((("y", len(ids)),), sorted(ids))
+    tensors = (
+        sv.TensorLayout("large", (24, 64), "int8", 1, Placement(everywhere, (("x",), ()))),
+        sv.TensorLayout("copied", (1,), "int8", 1, Placement(some, ((),))),
+    )
+    page.set_content(sv.Layout(Snapshot("Tensors", tensors)).to_html())
+    page.locator(".sv-small td").last.dispatch_event("mouseover")
+    lit = page.locator(".sv-dots .sv-lit").evaluate_all("(cells) => cells.map((c) => c.title)")
+    assert [title.partition(":")[0] for title in lit] == [f"device {n}" for n in sorted(ids)]

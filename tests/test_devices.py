@@ -73,11 +73,14 @@ def test_a_loop_that_never_blocks_does_not_deadlock():
     assert printed.endswith("1.0\n")
 
 
-def test_upstream_still_ignores_late_requests_in_silence():
-    code = """
-        import os, jax
-        jax.devices()
-        os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8"
-        print(jax.device_count())
-    """
-    assert run_python(code) == "1\n", "devices can be added late: simplify ensure_devices"
+def test_upstream_still_refuses_more_devices_once_it_has_started():
+    """When this fails, `ensure_devices` can add them, and needn't ask whether JAX has started."""
+    with pytest.raises(RuntimeError, match="before backends are initialized"):
+        jax.config.update("jax_num_cpu_devices", 16)
+    assert jax.config.jax_num_cpu_devices == jax.device_count() == 8
+
+
+def test_xla_flags_that_are_set_too_late_add_no_devices(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=16")
+    with pytest.raises(RuntimeError, match="already started with 8 CPU devices"):
+        sv.ensure_devices(16)

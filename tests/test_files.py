@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+from dataclasses import asdict, make_dataclass
 
 import matplotlib.image
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardviz as sv
+from shardviz._records.chips import CHIPS, Chip
 from support import ROOT, arrays, put
 
 
@@ -136,3 +138,21 @@ def test_bad_paths(layout, tmp_path):
         layout.save(tmp_path / "a.txt")
     with pytest.raises(FileNotFoundError, match="no folder"):
         layout.save(tmp_path / "missing/a.html")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/saved/version-1*")), ids=lambda p: p.stem)
+def test_version_1_is_saved_again_byte_for_byte(path, tmp_path):
+    sv.load(path).save(tmp_path / "again.json")
+    assert (tmp_path / "again.json").read_text() == path.read_text()
+
+
+def test_a_new_field_on_a_chip_changes_no_file(tmp_path, monkeypatch):
+    def save(name):
+        sv.plan({"w": np.ones((8, 8), "float32")}, "data=8", chip="v5e").save(tmp_path / name)
+        return (tmp_path / name).read_text()
+
+    before = save("before.json")
+    richer = make_dataclass("Chip", [("flops", float, 0)], bases=(Chip,), frozen=True)
+    monkeypatch.setitem(CHIPS, "v5e", richer(**asdict(CHIPS["v5e"]), flops=1.97e14))
+    assert save("after.json") == before
+    assert sv.load(tmp_path / "before.json")._snapshot.chip.flops == 1.97e14

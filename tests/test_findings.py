@@ -1,3 +1,5 @@
+import re
+
 import flax.linen as linen
 import jax
 import jax.numpy as jnp
@@ -101,6 +103,13 @@ CASES = [
     ("annotation", ignored_annotation, ("params.kernel",), 16384),
 ]
 
+MARKS = {
+    **{"one-device": "on one device", "on-host": "on the host", "mixed-meshes": "other mesh"},
+    **{"deleted": "deleted", "meta": "no data", "replicated": "replicated"},
+    **{"split-heads": "splits heads", "split-qkv": "splits QKV", "lost-tie": "lost its tie"},
+    "annotation": "not as annotated",
+}
+
 
 @pytest.mark.parametrize(("code", "make", "names", "nbytes"), CASES)
 def test_each_finding_is_made_shown_saved_and_cured_by_its_fix(tmp_path, code, make, names, nbytes):
@@ -111,7 +120,9 @@ def test_each_finding_is_made_shown_saved_and_cured_by_its_fix(tmp_path, code, m
     assert nbytes in (None, finding.nbytes)
     drawn = Drawn(layout.to_html()).text
     assert drawn.index(finding.fix) < drawn.index("shape, split over")
-    assert LABELS[code] in drawn.partition("shape, split over")[2]
+    rows = layout.to_html().partition("shape, split over")[2]
+    marks = re.findall(r'class="sv-(?:warning|note)">(.*?)<', rows)
+    assert (MARKS[code] in marks) if code in MARKS else not LABELS[code]
     layout.save(tmp_path / "a.json")
     assert sv.load(tmp_path / "a.json").findings == layout.findings
 

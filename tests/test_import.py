@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import zipfile
@@ -46,13 +47,16 @@ def test_torchax_imports_without_starting_a_backend_or_patching_torch():
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch has the overloads")
 def test_upstream_still_needs_the_import_hook():
     done = subprocess.run(python_command("import torchax"), capture_output=True, text=True)
-    assert "AttributeError" in done.stderr, "remove _compat/torchax_import.py"
+    cause = re.compile(r"AttributeError: .*'aten\b.* has no (overload name|attribute)")
+    assert cause.match(done.stderr.splitlines()[-1]), "remove _compat/torchax_import.py"
 
 
 def test_every_public_name_loads_and_is_documented():
-    manual = (ROOT / "docs/api.md").read_text()
+    # The name must open a row of a table, or be one of several that do.
+    first_cells = re.findall(r"^\| (.*?) \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    documented = {name for cell in first_cells for name in re.findall(r"`(?:with )?(\w+)", cell)}
     assert [name for name in sv.__all__ if not getattr(sv, name).__doc__] == []
-    assert [name for name in sv.__all__ if name not in manual] == []
+    assert [name for name in sv.__all__ if name not in documented] == []
     with pytest.raises(AttributeError, match="no_such"):
         _ = sv.no_such
 

@@ -1,4 +1,4 @@
-"""The ops that interop lowers itself, and whether torchax still needs that."""
+"""The ops that the runtime lowers itself, and whether torchax still needs that."""
 
 import re
 from collections import Counter
@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import shardviz as sv
 from shardviz import interop
+from shardviz._compat import torchax_shortcut as shortcut
 from support import llama
 from test_interop import X, assert_close, sharded, values
 
@@ -142,3 +143,18 @@ def test_transformers_outputs_are_still_not_pytrees():
     from transformers.modeling_outputs import XVectorOutput
 
     assert jax.tree_util.all_leaves([XVectorOutput(), object.__new__(QuantizedCache)])
+
+
+def test_the_shortcut_past_torchaxs_dispatch_changes_no_program(monkeypatch):
+    model = interop.JittableModule(llama(num_hidden_layers=1))
+    arrays, taken, run = interop.jax_view((model.params, model.buffers, IDS)), [], shortcut.run
+
+    def program():
+        forward = interop.jax_view(lambda *args: model.functional_call("forward", *args).logits)
+        return jax.make_jaxpr(forward)(*arrays).pretty_print(name_stack=True)
+
+    monkeypatch.setattr(shortcut, "run", lambda *args: taken.append(args) or run(*args))
+    with_shortcut = program()
+    monkeypatch.setattr(shortcut, "plain_lowering", lambda *_: None)
+    assert program() == with_shortcut
+    assert len(taken) > 20

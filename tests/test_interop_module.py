@@ -312,3 +312,8 @@ def test_training_lowers_the_loss_and_compiles_once():
         torch_optimizer.step()
         assert value == pytest.approx(expected.item(), rel=1e-3)
     assert losses[-1] < losses[0] - 1
+
+
+def test_a_view_sees_an_item_that_was_just_assigned(net):
+    net.params["first.weight"] = sharded(X.T @ X, None, "data")
+    assert sv.layout({"wrapped": net})["wrapped.second.weight"].shard_shape == (8, 4)

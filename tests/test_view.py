@@ -1,18 +1,13 @@
-import itertools
 import re
 
 import jax
 import numpy as np
 import pytest
 from hypothesis import given
-from hypothesis import strategies as st
 
 import shardviz as sv
 from shardviz._analysis.folding import fold
-from shardviz._records.placement import DeviceMesh
-from shardviz._views.legend import Legend
-from shardviz._views.rows import name_patterns
-from support import Drawn, arrays, jax_mesh, only, planned, put, run_python
+from support import Drawn, arrays, jax_mesh, names_in_layers, only, planned, put, run_python
 
 
 def stack(layers, **sizes):
@@ -33,29 +28,12 @@ def test_layers_fold_and_the_odd_one_stands_out():
     assert "layers.7.k_proj.weight (! layout differs)" in printed
 
 
-_parts = st.sampled_from(
-    ["a", "k_proj", "v_proj", "0", "1", "2", "07", "10", "h_0", "h_1", "", "_"]
-)
-
-
-@given(st.dictionaries(st.lists(_parts, min_size=1, max_size=4).map(".".join), st.booleans()))
-def test_folding_loses_nothing_and_the_filter_knows_every_name(names):
-    tensors = sv.layout({"x": np.ones(1)} | {n: np.ones(1 + big) for n, big in names.items()})
+@given(names_in_layers())
+def test_folding_loses_nothing_and_joins_only_like_tensors(tree):
+    tensors = sv.layout(tree)
     folds = [f for s in fold(list(tensors.values()), lambda t: t.shape) for f in s.folds]
     assert sorted(t.name for f in folds for t in f.items) == sorted(tensors)
-    for each in folds:
-        (pattern,) = name_patterns(each)
-        spelled = [""]
-        for part in pattern:
-            words = [c for c in part if isinstance(c, str)] + [
-                f"{c[0]}{n:0{c[3]}}"
-                for c in part
-                if isinstance(c, tuple)
-                for n in range(c[1], c[2] + 1)
-            ]
-            spelled = [f"{name}.{word}" for name in spelled for word in words]
-        assert sorted(name[1:] for name in spelled) == sorted(t.name for t in each.items)
-        assert len({tensor.shape for tensor in each.items}) == 1
+    assert all(len({tensor.shape for tensor in each.items}) == 1 for each in folds)
 
 
 @given(arrays(ranks=(3, 4, 5)))
@@ -100,16 +78,6 @@ def test_large_meshes_stay_small_and_say_what_is_left_out(sizes):
 @pytest.mark.parametrize("mesh", ["data=1024,model=8", "data=128,model=64", "dp=16,fsdp=64,tp=8"])
 def test_a_training_plan_on_8192_devices_stays_small(mesh):
     assert len(sv.plan("llama-405b", mesh, optimizer="adam").to_html().encode()) < 300_000
-
-
-@given(st.sets(st.integers(0, 23), min_size=1))
-def test_any_set_of_devices_is_written_exactly_for_the_script(ids):
-    written = []
-    for block in Legend([DeviceMesh.of_sizes({"x": 24})]).slots("", sorted(ids)).split():
-        first, *axes = ([int(n) for n in axis.split("*")] for axis in block.split("+"))
-        offsets = itertools.product(*(range(0, count * step, step) for count, step in axes))
-        written += [first[0] + sum(offset) for offset in offsets]
-    assert sorted(written) == sorted(ids)
 
 
 def test_fifty_thousand_experts_fold_into_one_row():

@@ -1,7 +1,6 @@
 """Turns findings into a failing test."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from shardviz._analysis.findings import LABELS
 from shardviz._api.layout import layout
@@ -10,11 +9,11 @@ from shardviz._records import words
 from shardviz._records.errors import ShardingError
 
 
-def check(obj: Any, *, ignore: str | Iterable[str] = ()) -> None:
+def check(obj: object, *, ignore: str | Iterable[str] = ()) -> None:
     """Raises ShardingError if a model, layout or trace has a warning or an error.
 
     Args:
-        obj: Anything that `show` takes.
+        obj: objectthing that `show` takes.
         ignore: Codes of findings to let pass, such as "replicated".
     """
     __tracebackhide__ = True

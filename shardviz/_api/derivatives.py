@@ -8,12 +8,13 @@ import jax
 
 from shardviz._autodiff.derivatives import following_inputs
 from shardviz._read.members import is_torch
+from shardviz._records.types import Tree
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
 
 
-def has_torch(tree: Any) -> bool:
+def has_torch(tree: Tree) -> bool:
     return any(map(is_torch, jax.tree.leaves(tree)))
 
 

@@ -102,7 +102,7 @@ def _describe(tensor: TensorLayout | None) -> str:
     return f"{words.shape(tensor.shape)} {tensor.dtype}, {tensor.placement}" if tensor else ""
 
 
-def _side(obj: Any) -> Layout:
+def _side(obj: object) -> Layout:
     if isinstance(obj, str | os.PathLike):
         return load(obj)
     return (
@@ -139,7 +139,7 @@ class watch:
     __module__ = "shardviz"
     diff: Diff
 
-    def __init__(self, obj: Any) -> None:
+    def __init__(self, obj: object) -> None:
         self._obj = obj
 
     def __enter__(self) -> Self:

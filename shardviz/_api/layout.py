@@ -116,7 +116,7 @@ def tensor_record(tensor: TensorLayout) -> dict[str, Any]:
     }
 
 
-def layout(obj: Any) -> Layout:
+def layout(obj: object) -> Layout:
     """A snapshot of where the tensors of a model, array or pytree lie. It reads no array data.
 
     Example:

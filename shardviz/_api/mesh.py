@@ -101,7 +101,7 @@ class Mesh:
         model_class: Any = None,
         override_sharder: Sharder | None = None,
         *,
-        dtype: Any = None,
+        dtype: object = None,
         revision: str | None = None,
         progress: bool = True,
         **config: Any,

@@ -17,9 +17,9 @@ def plan(
     mesh: Any,
     sharder: Sharder | None = None,
     *,
-    dtype: Any = None,
+    dtype: object = None,
     optimizer: Any = None,
-    chip: Any = None,
+    chip: str | int | None = None,
 ) -> Layout:
     """How a model would lie on a mesh. It needs no devices, and reads no weights.
 

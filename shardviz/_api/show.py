@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import replace
-from typing import Any
 
 from shardviz._api.layout import Layout
 from shardviz._api.result import Result
@@ -12,7 +11,7 @@ from shardviz._views.page import Page
 from shardviz._views.text import text
 
 
-def show(obj: Any, *, match: Match | None = None, title: str | None = None) -> None:
+def show(obj: object, *, match: Match | None = None, title: str | None = None) -> None:
     """Draws where every tensor of `obj` lies. Inside `jit`, it draws what the compiler chose.
 
     Args:

@@ -16,6 +16,8 @@ Arguments = dict[str, Any]
 """All the arguments of a call by name, in the schema's order."""
 Item = TypeVar("Item")
 
+CAST = torch.ops.aten._to_copy.default
+
 # A schema gives their defaults as bare integers, which the op wouldn't take back.
 _ENUMS = ("dtype", "layout", "memory_format")
 

@@ -19,7 +19,7 @@ _inspect.multiple_results = True
 dispatch.prim_requires_devices_during_lowering.add(_inspect)
 
 
-def when_chosen(value: Any, callback: Callable[[jax.sharding.Sharding], None]) -> None:
+def when_chosen(value: jax.Array, callback: Callable[[jax.sharding.Sharding], None]) -> None:
     _inspect.bind(value, callback=callback)
 
 

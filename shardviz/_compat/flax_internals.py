@@ -6,20 +6,20 @@ from typing import Any
 from jax.sharding import PartitionSpec
 
 
-def _is_instance(value: Any, module: str, *names: str) -> bool:
+def _is_instance(value: object, module: str, *names: str) -> bool:
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(value, tuple(getattr(loaded, n) for n in names))
 
 
-def is_nnx_object(value: Any) -> bool:
+def is_nnx_object(value: object) -> bool:
     return _is_instance(value, "flax.nnx", "Pytree")
 
 
-def is_nnx_variable(value: Any) -> bool:
+def is_nnx_variable(value: object) -> bool:
     return _is_instance(value, "flax.nnx", "Variable")
 
 
-def is_linen_box(value: Any) -> bool:
+def is_linen_box(value: object) -> bool:
     return _is_instance(value, "flax.core.meta", "Partitioned")
 
 

@@ -17,6 +17,7 @@ import torchax
 from torchax.tensor import Environment, OperatorNotFound, RuntimeProperty, Tensor
 from torchax.view import View
 
+from shardviz._compat import torchax_shortcut
 from shardviz._compat.aten_ops import Args, Kwargs
 from shardviz._compat.torchax_state import draw_key
 from shardviz._compat.torchax_tensors import JaxTensor, is_torchax_tensor, store, stored
@@ -141,7 +142,10 @@ def lower(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """What torchax alone does with a call. It raises LeftToTorch if it has no lowering."""
     before, _thread.hooked = _thread.hooked, False  # not _hooks_act: this runs for every op
     try:
-        return _dispatch(torchax.default_env(), func, (), args, dict(kwargs))
+        env = torchax.default_env()
+        if lowering := torchax_shortcut.plain_lowering(env, func, args, kwargs):
+            return torchax_shortcut.run(lowering, func, args, kwargs)
+        return _dispatch(env, func, (), args, dict(kwargs))
     finally:
         _thread.hooked = before
 

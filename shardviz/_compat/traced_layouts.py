@@ -13,7 +13,7 @@ from jax.custom_batching import custom_vmap
 from jax.experimental.custom_partitioning import custom_partitioning
 
 
-def laid_out_like(new: Any, old: Any) -> Any:
+def laid_out_like(new: jax.Array, old: jax.Array) -> jax.Array:
     """`new`, which the compiler is to lay out as it does `old`, an array of the same shape."""
     if not new.ndim:
         return new
@@ -25,7 +25,7 @@ def laid_out_like(new: Any, old: Any) -> Any:
 
 @jax.custom_jvp
 @custom_vmap
-def _forced(new: Any, old: Any) -> Any:
+def _forced(new: jax.Array, old: jax.Array) -> jax.Array:
     return _first_laid_out_as_second(new.ndim)(new, old)
 
 
@@ -40,7 +40,7 @@ def _forced_batch(size: int, batched: list[bool], *operands: Any) -> tuple[Any, 
 
 @cache
 def _first_laid_out_as_second(rank: int) -> Any:
-    def first(new: Any, old: Any) -> Any:
+    def first(new: jax.Array, old: jax.Array) -> jax.Array:
         return new
 
     def partition(mesh: Any, operands: Any, _result: Any) -> Any:

@@ -56,7 +56,7 @@ def _cast(node: Node, dtype: torch.dtype) -> Node:
     if node.dtype == dtype:
         return node
     like = torch.empty(node.shape, dtype=dtype, device="meta")
-    return Computed(like, Call(torch.ops.aten._to_copy.default, {"self": node, "dtype": dtype}))
+    return Computed(like, Call(aten_ops.CAST, {"self": node, "dtype": dtype}))
 
 
 def _masked_fill(node: Node, indices: list[Any], value: Node, like: torch.Tensor) -> Node | None:

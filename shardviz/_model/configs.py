@@ -13,7 +13,7 @@ from shardviz._model.checkpoints import read_json
 _MAX_LAYERS = 2_000
 
 
-def read_config(path: Path, **overrides: Any) -> Any:
+def read_config(path: Path, **overrides: Any) -> transformers.PreTrainedConfig:
     if not path.is_file():
         raise FileNotFoundError(f"There is no {path}, so pass model_class to build the model.")
     values = read_json(path)
@@ -32,7 +32,7 @@ def read_config(path: Path, **overrides: Any) -> Any:
         raise ValueError(f"{path} is not a valid {model_type} config: {error}") from error
 
 
-def meta_model(config: Any, model_class: Any = None) -> Any:
+def meta_model(config: transformers.PreTrainedConfig, model_class: Any = None) -> Any:
     layers = getattr(config.get_text_config(), "num_hidden_layers", None)
     if isinstance(layers, int) and layers > _MAX_LAYERS:
         raise ValueError(f"The config has {layers:,} layers, and the limit is {_MAX_LAYERS:,}.")

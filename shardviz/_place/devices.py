@@ -1,7 +1,6 @@
 """Chooses the devices that meshes are made of."""
 
 import operator
-from typing import Any
 
 import jax
 
@@ -13,7 +12,7 @@ MAX_EMULATED = 2048
 _emulating = False
 
 
-def ensure_devices(n: int, *, emulate: bool = False) -> list[Any]:
+def ensure_devices(n: int, *, emulate: bool = False) -> list[jax.Device]:
     """Returns `n` accelerators if there are that many, else `n` emulated CPUs, and says which.
 
     Call it before anything else uses JAX. Calling it again is harmless.
@@ -53,6 +52,6 @@ def ensure_devices(n: int, *, emulate: bool = False) -> list[Any]:
     return cpus[:n]
 
 
-def mesh_devices() -> list[Any]:
+def mesh_devices() -> list[jax.Device]:
     """All devices of the platform that `ensure_devices` chose, or of JAX's default one."""
     return jax.devices("cpu") if _emulating else jax.devices()

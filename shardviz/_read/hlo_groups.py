@@ -2,9 +2,9 @@
 
 import math
 import re
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardviz._records.placement import DeviceMesh
 
@@ -18,7 +18,7 @@ def _numbers(text: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", text)]
 
 
-def _order(text: str) -> Any:
+def _order(text: str) -> NDArray[np.int64]:
     """A list of numbers, or "[4,2]T(1,0)": counting numbers in that shape, transposed."""
     if not text.startswith("["):
         return np.array(_numbers(text))
@@ -45,7 +45,9 @@ def device_groups(attributes: str, devices: int) -> list[list[int]]:
     raise ValueError("no device groups found")
 
 
-def _along(order: Any, sizes: dict[str, int], axes: list[tuple[str, str, str]]) -> list[list[int]]:
+def _along(
+    order: NDArray[np.int64], sizes: dict[str, int], axes: list[tuple[str, str, str]]
+) -> list[list[int]]:
     """Groups along whole axes, or along 'x':(2)4, the 4 that follow a factor of 2 within x."""
     shape: list[int] = []
     position: dict[tuple[str, str], int] = {}

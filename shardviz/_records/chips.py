@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 _GIB, _GB = 2**30, 10**9
 
@@ -27,7 +26,7 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)(?:([kmgt])(i?)b?|b)")
 _MAX_MEMORY = 2**50
 
 
-def chip_of(chip: Any) -> Chip:
+def chip_of(chip: object) -> Chip:
     """A chip from its name ("TPU v5e", "h100") or its memory ("24 GiB", or a number of bytes)."""
     key = re.sub(r"tpu|nvidia|gpu|[\s_]|(?<=[a-z])-", "", str(chip).lower())
     if key in CHIPS:

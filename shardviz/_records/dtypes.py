@@ -1,7 +1,6 @@
 """Data types, as people write them."""
 
 import re
-from typing import Any
 
 ITEMSIZES = {
     **{"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "complex64": 8, "bool": 1},
@@ -15,7 +14,7 @@ _NICKNAMES = {
 _PREFIXES = {"bf": "bfloat", "f": "float", "fp": "float", "i": "int", "u": "uint", "c": "complex"}
 
 
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: object) -> str:
     """NumPy's name for "BF16", "fp32", torch.bfloat16, jnp.float16 and the like."""
     text = dtype.__name__ if isinstance(dtype, type) else str(dtype)
     name = "".join(text.lower().split()).rpartition(".")[2]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,11 @@ import numpy as np
 from shardviz._records import words
 from shardviz._records.placement import Placement, Spec
 from shardviz._records.types import Kind, Shape
+
+
+@lru_cache(maxsize=1024)  # a model has many tensors and few shapes
+def _divided(shape: Shape, splits: tuple[int, ...]) -> Shape:
+    return tuple(-(-size // parts) for size, parts in zip(shape, splits, strict=True))
 
 
 class Tile(NamedTuple):
@@ -67,7 +73,7 @@ class TensorLayout:
         """The shape of the largest shard."""
         if self.cuts:
             return tuple(int(np.diff(edges).max()) for edges in self.cuts)
-        return tuple(-(-size // n) for size, n in zip(self.shape, self.splits, strict=True))
+        return _divided(self.shape, self.splits)
 
     @property
     def nbytes(self) -> int:

@@ -56,11 +56,12 @@ def runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
 
 def ranges(numbers: Iterable[int], digits: int = 1, most: int = 4) -> str:
     """Sorted numbers as "0–3,5"."""
+    found = runs(numbers)
     parts = [
         f"{first:0{digits}}" + (f"–{last:0{digits}}" if last > first else "")
-        for first, last in runs(numbers)
+        for first, last in (found if len(found) <= most else [*found[:2], found[-1]])
     ]
-    return ",".join(parts if len(parts) <= most else [*parts[:2], "…", parts[-1]])
+    return ",".join(parts if len(found) <= most else [*parts[:2], "…", parts[-1]])
 
 
 def printable(text: str) -> str:

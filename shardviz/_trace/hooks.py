@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import torch
 
 from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._read.compiled import inspect_layout
@@ -13,6 +14,7 @@ from shardviz._read.hlo import SCOPE
 from shardviz._read.jax_arrays import read_array
 from shardviz._read.leaves import leaves
 from shardviz._records.tensor import TensorLayout
+from shardviz._records.types import Tree
 from shardviz._runtime.modules.jittable import uncompiled
 
 ROOT_OUTPUT = "output"
@@ -20,16 +22,18 @@ ROOT_OUTPUT = "output"
 
 @contextlib.contextmanager
 def observed(
-    modules: dict[str, Any], outputs: dict[str, TensorLayout], on_progress: Callable[[], Any]
+    modules: dict[str, torch.nn.Module],
+    outputs: dict[str, TensorLayout],
+    on_progress: Callable[[], object],
 ) -> Iterator[None]:
     """Fills `outputs` in running order. Their placements arrive when the program is compiled."""
     scopes: list[Any] = []
 
-    def enter(number: int, *_: Any) -> None:
+    def enter(number: int, *_: object) -> None:
         scopes.append(jax.named_scope(f"{SCOPE}{number}"))
         scopes[-1].__enter__()
 
-    def leave(name: str, _module: Any, _args: Any, output: Any) -> None:
+    def leave(name: str, _module: torch.nn.Module, _args: object, output: Tree) -> None:
         tensors = (leaf.value for leaf in leaves(output) if is_on_jax(leaf.value))
         # A loss comes first among a transformers model's outputs, but has no layout to speak of.
         array = min((tensor.jax() for tensor in tensors), key=lambda a: not a.ndim, default=None)

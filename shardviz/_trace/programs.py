@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,9 @@ from shardviz._records.snapshot import Snapshot
 from shardviz._records.types import Tree
 from shardviz._sharders.asking import Sharder
 from shardviz._trace.shapes import Arguments, placed, shape_of, widest_mesh
+
+if TYPE_CHECKING:
+    import torch
 
 Function = Callable[..., Any]
 
@@ -70,7 +73,7 @@ def _trace_function(function: Function, title: str, request: Request) -> Program
     return _compile(title, function, replace(request, args=args))
 
 
-def _trace_module(model: Any, method: str | Function, request: Request) -> Program:
+def _trace_module(model: "torch.nn.Module", method: str | Function, request: Request) -> Program:
     from shardviz._trace.torch_calls import ModuleCall, is_trainable
 
     inspection = found, structure, snapshot = inspect(model, may_be_empty=True)

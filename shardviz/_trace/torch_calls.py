@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from shardviz._read.objects import Found
 from shardviz._records.tensor import TensorLayout
+from shardviz._records.types import Tree
 from shardviz._runtime.crossing import call_torch
 from shardviz._runtime.environment import running_torch
 from shardviz._runtime.modules.jittable import JittableModule, unwrapped
@@ -42,7 +43,7 @@ class ModuleCall:
             disable=len(self.modules) < _MANY_MODULES,
         )
 
-    def __call__(self, parameters: Any, others: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, parameters: Tree, others: Tree, /, *args: Any, **kwargs: Any) -> Any:
         with observed(self.modules, self.outputs, self.progress.update):
             result = _call(self._call, parameters, others, *args, **kwargs)
         self.progress.set_description("Compiling")

@@ -22,6 +22,7 @@ from shardviz._compat.torchax_tensors import (
     is_torchax_tensor,
     is_torchax_view,
     set_array,
+    wrap,
 )
 from shardviz._place.arrays import Array
 from shardviz._runtime import no_grad
@@ -36,10 +37,33 @@ class Memory:
     refusal: str = ""
     """Why it can't be written, if it is a copy of what torch would have shared."""
 
+    def assign(self, array: jax.Array) -> None:
+        self.array, self.version = array, self.version + 1
+
+
+@dataclass
+class _PickedMemory:
+    """The part of a tensor that traced integers pick: a view, but at an offset that isn't known."""
+
+    tensor: JaxTensor
+    index: tuple[Any, ...]
+    refusal: str = ""
+
+    @property
+    def array(self) -> jax.Array:
+        return self.tensor.jax()[self.index]
+
+    @property
+    def version(self) -> int:
+        return link_of(self.tensor).memory.version
+
+    def assign(self, array: jax.Array) -> None:
+        write(self.tensor, self.tensor.jax().at[self.index].set(array))
+
 
 @dataclass
 class Link:
-    memory: Memory
+    memory: Memory | _PickedMemory
     geometry: torch.Tensor
     """A meta tensor with the sizes, strides and offset that torch would give."""
     version: int = 0
@@ -111,6 +135,14 @@ def view(
     return alias
 
 
+def picked(tensor: JaxTensor, index: tuple[Any, ...]) -> JaxTensor:
+    """`tensor[index]`, linked to `tensor`, for an index of slices and traced integers."""
+    memory = _PickedMemory(tensor, index)
+    alias = wrap(memory.array)
+    _links[alias] = Link(memory, _own_link(alias.jax(), tensor.dtype).geometry, memory.version)
+    return alias
+
+
 def unwritable(tensor: JaxTensor, refusal: str) -> JaxTensor:
     _links[tensor] = _own_link(tensor.jax(), tensor.dtype, refusal)
     return tensor
@@ -154,8 +186,8 @@ def write(tensor: JaxTensor, values: Array) -> None:
     )
     if link.detached:
         whole = _unseen_by_grad(memory.array, whole)
-    memory.array = whole
-    link.version = memory.version = memory.version + 1
+    memory.assign(whole)
+    link.version = memory.version
     if not is_torchax_view(tensor):
         torchax_tensors.store(tensor, values)
 

@@ -78,11 +78,10 @@ def _sample(name: str, key: jax.Array, shape: Shape, dtype: Any, *parameters: An
     if name == "random_":
         return random.randint(key, shape, *parameters).astype(dtype)
     if jnp.issubdtype(dtype, jnp.complexfloating):
-        mean = 0
         if name == "normal_":  # the two parts share the variance
-            mean, parameters = parameters[0], (0, parameters[1] / math.sqrt(2))
+            parameters = parameters[0], parameters[1] / math.sqrt(2)
         parts = _sample(name, key, (2, *shape), jnp.finfo(dtype).dtype, *parameters)
-        return mean + jax.lax.complex(*parts)
+        return jax.lax.complex(*parts)
     width = 64 if dtype == np.float64 else 32
     numbers = (jnp.asarray(parameter, f"float{width}") for parameter in parameters)
     return _DISTRIBUTIONS[name](random.bits(key, shape, f"uint{width}"), dtype, *numbers)

@@ -1,6 +1,7 @@
 """`tensor[index]` and assignment to it."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -23,6 +24,8 @@ def get(tensor: JaxTensor, index: Any) -> JaxTensor:
     array = tensor.jax()[basic]
     if advanced is None:
         return aliases.view(tensor, geometry, array)
+    if all(entry.shape == () and entry.dtype != np.bool_ for entry in _arrays_in(advanced)):
+        return aliases.picked(aliases.view(tensor, geometry, array), advanced)
     return wrap(array[_on_devices_of(advanced, array)])
 
 
@@ -55,6 +58,10 @@ def put(tensor: JaxTensor, index: tuple[Any, ...], values: Array, accumulate: bo
     aliases.write(tensor, new)
 
 
+def _arrays_in(index: Iterable[Any]) -> list[Array]:
+    return [entry for entry in index if hasattr(entry, "shape")]
+
+
 def _fills(mask: Array, values: Array, old: jax.Array) -> bool:
     return mask.shape == old.shape[: mask.ndim] and values.ndim <= old.ndim - mask.ndim
 
@@ -68,7 +75,7 @@ def _split(index: Any) -> tuple[tuple[Any, ...], tuple[Any, ...] | None]:
     if isinstance(index, list) and not all(isinstance(i, int | np.integer) for i in index):
         index = tuple(index)
     entries = [_entry(entry) for entry in (index if isinstance(index, tuple) else (index,))]
-    if not any(hasattr(entry, "shape") for entry in entries):
+    if not _arrays_in(entries):
         return tuple(entries), None
     basic: list[Any] = []
     advanced: list[Any] = []

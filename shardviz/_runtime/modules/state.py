@@ -18,7 +18,7 @@ from shardviz._records.errors import warn
 from shardviz._runtime.crossing import jax_view_elem, torch_view_elem
 from shardviz._runtime.side_effects import write, written
 
-Tensors = dict[str, Any]
+Tensors = dict[str, torch.Tensor]
 
 
 def extract_all_buffers(m: torch.nn.Module) -> tuple[Tensors, Tensors]:
@@ -123,7 +123,7 @@ class State:
 
     def _checked(self, tensors: Mapping[str, Any]) -> Tensors:
         """The same tensors under first names. Of two for one tie, one that is new wins."""
-        checked: Tensors = {}
+        checked: dict[str, Any] = {}
         for name, tensor in tensors.items():
             if name not in self._first_name:
                 raise ValueError(
