@@ -15,6 +15,7 @@ from torch.nn import functional
 
 import shardviz as sv
 from shardviz import interop
+from support import run_python
 from test_interop import W, X, assert_close, by_torch, on, sharded, values
 from test_keep_sharding import ALIASED, INDEXED, WHOLE, cpu_names, jax_names, lines, run
 
@@ -282,3 +283,12 @@ def test_a_tuple_of_tensors_survives_a_compiled_call():
     before = copy.copy(model.pair)
     assert_close(interop.JittableModule(model)(X), X + 6)
     assert list(map(id, jax.tree.leaves(model.pair))) == list(map(id, jax.tree.leaves(before)))
+
+
+def test_the_very_first_call_may_be_under_a_transform():
+    code = """
+        import shardviz as sv, jax, torch
+        jax.jit(sv.interop.jax_view(torch.sin))(1.0)
+        print(sv.interop.jax_jit(torch.rand_like)(torch.ones(2)).shape)
+    """
+    assert run_python(code) == "torch.Size([2])\n"

@@ -7,9 +7,10 @@ from functools import cache, partial
 
 import jax
 import torch
-import torchax
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torchax.tensor import RuntimeProperty
+
+from shardviz._compat.torchax_tensors import default_env
 
 Key = Callable[[], jax.Array]
 """Gives the key from which random ops derive theirs. It is called only if one of them runs."""
@@ -20,7 +21,7 @@ _rotate_key = RuntimeProperty.get_and_rotate_prng_key
 @contextlib.contextmanager
 def environment() -> Iterator[None]:
     """Like `with env`, which on leaving clears `env.enabled` even if it was set before."""
-    env = torchax.default_env()
+    env, _ = default_env(), _state()
     was_enabled = env.enabled
     # Entering twice would hide the modes that the user has put on top.
     has_functions = env._function_mode in torch.overrides._get_current_function_mode_stack()
@@ -61,7 +62,7 @@ class _CountedKeys(RuntimeProperty):
 
 def _state() -> RuntimeProperty:
     with jax.core.eval_context():  # the first use in a thread makes a key
-        return torchax.default_env().param
+        return default_env().param
 
 
 def next_key() -> jax.Array:
@@ -80,7 +81,7 @@ def autocast_dtype() -> torch.dtype | None:
 @contextlib.contextmanager
 def random_keys(key: Key | None) -> Iterator[None]:
     """Random ops derive their keys from `key()`, or else from one draw of the present state."""
-    outer, holder = _state(), torchax.default_env()._property
+    outer, holder = _state(), default_env()._property
     if key is not None or not isinstance(outer, _CountedKeys):
         holder.content = _CountedKeys(outer, key or cache(partial(draw_key, outer)))
     try:

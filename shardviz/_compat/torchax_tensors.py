@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import jax
@@ -54,10 +55,19 @@ def torch_dtype(dtype: Any) -> torch.dtype | None:
     return JAX_DTYPE_TO_TORCH.get(dtype)
 
 
+@cache
+def default_env() -> Any:
+    """torchax makes a random key with it, which under a transform would be a tracer for good."""
+    import torchax
+
+    with jax.core.eval_context():
+        return torchax.default_env()
+
+
 def wrap(array: jax.Array, requires_grad: bool = False) -> JaxTensor:
     import torchax
 
-    return torchax.tensor.Tensor(array, torchax.default_env(), requires_grad)
+    return torchax.tensor.Tensor(array, default_env(), requires_grad)
 
 
 def wrap_strided(array: jax.Array, geometry: torch.Tensor, base: torch.Tensor) -> JaxTensor:
@@ -66,7 +76,7 @@ def wrap_strided(array: jax.Array, geometry: torch.Tensor, base: torch.Tensor) -
 
     with plain_torch(), torch.inference_mode(base.is_inference()):
         tensor = torch_subclasses.dataless(torchax.tensor.Tensor, geometry, "meta")
-    tensor.__init__(array, torchax.default_env())
+    tensor.__init__(array, default_env())
     return tensor
 
 
