@@ -1,5 +1,6 @@
 """What nbval can't see: how the notebooks are written, stamped and installed on Colab."""
 
+import ast
 import re
 import shutil
 import subprocess
@@ -40,13 +41,35 @@ def test_saved_outputs_are_complete_small_and_readable_on_github(path):
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     assert any("image/png" in output.get("data", {}) for output in outputs)
     assert not [output for output in outputs if output.get("name") == "stderr"]
+    assert not [kind for output in outputs for kind in output.get("data", {}) if "widget" in kind]
     assert "widgets" not in nbformat.read(path, as_version=4).metadata
     assert path.stat().st_size < 600 * 1024
 
 
 @each_notebook
-def test_the_first_cell_is_the_same_everywhere(path):
-    assert code_cells(path)[0].source == code_cells(NOTEBOOKS[0])[0].source
+def test_the_install_cell_is_the_same_everywhere_and_folded(path):
+    first = code_cells(path)[0]
+    assert first.source == code_cells(NOTEBOOKS[0])[0].source
+    assert first.metadata == {"cellView": "form", "jupyter": {"source_hidden": True}}
+
+
+@each_notebook
+def test_every_assertion_says_what_it_expected(path):
+    nodes = (node for cell in code_cells(path) for node in ast.walk(ast.parse(cell.source)))
+    assert not [ast.unparse(n) for n in nodes if isinstance(n, ast.Assert) and not n.msg]
+
+
+def test_the_quick_start_opens_on_its_own_figure():
+    cells = nbformat.read(NOTEBOOKS[0], as_version=4).cells
+    [cover] = (cell for cell in cells if "cover" in cell.metadata.get("tags", ()))
+    picture = cover.outputs[-1].data["image/png"].strip()
+    assert re.match(r"# .*\n\n!\[.+\]\[cover\]\n", cells[0].source)
+    assert cells[0].source.endswith(f"\n[cover]: data:image/png;base64,{picture}")
+
+
+def test_the_explorer_is_saved_as_a_picture():
+    [cell] = (c for path in NOTEBOOKS for c in code_cells(path) if "sv.explore(" in c.source)
+    assert "image/png" in cell.outputs[-1].data
 
 
 @each_notebook
@@ -77,7 +100,7 @@ def first_cell(monkeypatch, tmp_path):
             patch.setattr("importlib.metadata.distributions", lambda name: [name] * installed)
             if colab:
                 patch.setitem(sys.modules, "google.colab", ModuleType("google.colab"))
-            exec(re.sub(r'SOURCE = ".*"', f'SOURCE = "{source}"', code), {})
+            exec(re.sub(r'SOURCE = "[^"]*"', f'SOURCE = "{source}"', code), {})
         commands = [call.args[0] for call in installer.call_args_list]
         assert all(command[:-1] == [sys.executable, "-m", "pip", "install"] for command in commands)
         return [command[-1] for command in commands]
@@ -134,7 +157,7 @@ def test_stamping_and_unstamping(copy):
     assert not stamp(copy, f"{ADDRESS}.git", "--ref", "v1")
     for path in NOTEBOOKS:
         first = code_cells(copy / "notebooks" / path.name)[0].source
-        assert f'SOURCE = "git+{ADDRESS}.git@v1"' in first
+        assert f'SOURCE = "git+{ADDRESS}.git@v1"  # @param' in first
     readme = (copy / "README.md").read_text()
     assert "google.com/github/owner/repository/blob/v1/notebooks/00_quickstart.ipynb)" in readme
     assert "mybinder.org/v2/gh/owner/repository/v1?labpath=notebooks/00_quickstart.ipynb)" in readme

@@ -3,13 +3,44 @@
 python tools/run_notebooks.py [NOTEBOOK ...]
 """
 
+import base64
+import io
+import re
 import sys
 from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
+from PIL import Image
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
+COVER = re.compile(r"(?<=^\[cover\]: data:image/png;base64,).*", re.MULTILINE)
+WIDGET = "application/vnd.jupyter.widget-view+json"
+EXPLORER = FOLDER.parent / "docs/images/explore.png"
+CELL_MARGIN = (72, 38)  # the prompt and the line of code in that picture
+
+
+def copy_cover(notebook: nbformat.NotebookNode) -> None:
+    """Puts the figure of the cell tagged "cover" in the opening text, which needs no other file."""
+    for cell in notebook.cells:
+        if "cover" in cell.metadata.get("tags", ()):
+            picture = "".join(cell.outputs[-1].data["image/png"].split())
+            notebook.cells[0].source = COVER.sub(picture, notebook.cells[0].source)
+
+
+def still_explorer() -> str:
+    buffer = io.BytesIO()
+    with Image.open(EXPLORER) as picture:
+        picture.crop((*CELL_MARGIN, *picture.size)).save(buffer, "png")
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def replace_explorer(notebook: nbformat.NotebookNode) -> None:
+    """A saved widget shows only an error until its cell is run, so a picture takes its place."""
+    for cell in notebook.cells:
+        for output in cell.get("outputs", ()):
+            if output.get("data", {}).pop(WIDGET, None):
+                output.data["image/png"] = still_explorer()
 
 
 def refresh(path: Path) -> None:
@@ -18,6 +49,8 @@ def refresh(path: Path) -> None:
         notebook, record_timing=False, store_widget_state=False, coalesce_streams=True
     )
     client.execute(cwd=FOLDER)
+    copy_cover(notebook)
+    replace_explorer(notebook)
     notebook.metadata.language_info = {"name": "python"}
     nbformat.write(notebook, path)
     print(f"{path.name}: {path.stat().st_size // 1024} KiB")

@@ -14,7 +14,7 @@ import nbformat
 
 ROOT = Path(__file__).parent.parent
 ADDRESS = re.compile(r"https://(?P<host>[\w.-]+(:\d+)?)/(?P<path>[\w.~/-]+?)(\.git)?/?", re.ASCII)
-SOURCE = re.compile(r'^SOURCE = ".*"', re.MULTILINE)
+SOURCE = re.compile(r'^SOURCE = "[^"]*"', re.MULTILINE)
 BADGES = re.compile(r"(?<=<!-- badges -->\n).*?(?=<!-- /badges -->)", re.DOTALL)
 FIRST_NOTEBOOK = "notebooks/00_quickstart.ipynb"
 

@@ -1,0 +1,382 @@
+"""Uses the notebooks as a reader does: runs cells again, changes them, and does the exercises."""
+
+import ast
+import re
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import nbformat
+import numpy as np
+import pytest
+
+import shardviz as sv
+from support import llama_config, run_python
+from test_explore import control, text
+
+FOLDER = Path(__file__).parent.parent / "notebooks"
+NOTEBOOKS = {path.name[:2]: path for path in sorted(FOLDER.glob("*.ipynb"))}
+EXERCISES = {number: [] for number in NOTEBOOKS}
+
+# ipywidgets 7 itself uses what traitlets and ipykernel have deprecated.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning:(ipywidgets|traitlets|ipykernel)"
+)
+
+
+class Notebook:
+    """A notebook's cells and their variables, which are its attributes. It needs no kernel."""
+
+    def __init__(self, number):
+        cells = nbformat.read(NOTEBOOKS[number], as_version=4).cells
+        self.cells = [cell.source for cell in cells if cell.cell_type == "code"]
+        self.try_it = cells[-1].source.partition("## Try it")[2]
+        self.variables = {"__name__": "__main__"}
+
+    def __getattr__(self, name):
+        return self.variables[name]
+
+    def run(self, source):
+        """Runs code as a cell. If it ends in an expression, returns the value and shows it."""
+        body, value = ast.parse(source).body, None
+        last = body.pop() if isinstance(body[-1], ast.Expr) else None
+        exec(compile(ast.Module(body, []), "<cell>", "exec"), self.variables)
+        if last:
+            value = eval(compile(ast.Expression(last.value), "<cell>", "eval"), self.variables)
+            print(repr(value))
+        return value
+
+    def index(self, piece):
+        [index] = (i for i, cell in enumerate(self.cells) if piece in cell)
+        return index
+
+    def run_from(self, piece, replacement=None, until=None):
+        """Runs the cell that holds `piece`, changed if there is a replacement, and those below."""
+        first, last = self.index(piece), self.index(until) + 1 if until else None
+        self.run(self.cells[first].replace(piece, replacement or piece))
+        for cell in self.cells[first + 1 : last]:
+            self.run(cell)
+
+    def quote(self, code):
+        """Code that the exercises give, so that a test can't drift from the text."""
+        assert f"`{code}`" in self.try_it
+        return code
+
+
+@pytest.fixture(scope="module")
+def opened():
+    """Gives a notebook after each of its cells has been run twice."""
+    notebooks, torchao = {}, "torchao" in sys.modules
+
+    def open_notebook(number):
+        if number not in notebooks:
+            notebooks.clear()
+            notebook = Notebook(number)
+            for cell in notebook.cells:
+                notebook.run(cell)
+                notebook.run(cell)
+            notebooks[number] = notebook
+        return notebooks[number]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plt, "show", plt.close)
+        yield open_notebook
+    if not torchao and sys.modules.get("torchao", True) is None:
+        del sys.modules["torchao"]
+
+
+@pytest.fixture
+def nb(request, opened):
+    """The exercise's notebook. Its variables get their values back afterwards."""
+    notebook = opened(request.function.notebook)
+    before = dict(notebook.variables)
+    yield notebook
+    notebook.variables.clear()
+    notebook.variables.update(before)
+
+
+def exercise(number, opening):
+    """Marks a test as that of the exercise that opens with these words."""
+
+    def mark(test):
+        test.notebook = number
+        EXERCISES[number].append(opening)
+        return pytest.mark.slow(test)
+
+    return mark
+
+
+@pytest.mark.parametrize("number", NOTEBOOKS)
+def test_every_exercise_has_a_test(number):
+    written = re.findall(r"^- (.*)", Notebook(number).try_it, re.MULTILINE)
+    assert len(written) == len(EXERCISES[number]) > 0
+    for line, opening in zip(written, EXERCISES[number], strict=True):
+        assert line.startswith(opening)
+
+
+@exercise("00", "Predict the grid")
+def test_swapped_axes_and_an_axis_used_twice(nb):
+    swapped = nb.run(nb.quote('place(P("model", "data"))'))
+    assert sv.layout({"x": swapped})["x"].shard_shape == (16 // 4, 32 // 2)
+    with pytest.raises(Exception, match=r"duplicate entries for .data."):
+        nb.run("place({})".format(nb.quote('P("data", "data")')))
+
+
+@exercise("00", "Set `sizes")
+def test_a_longer_data_axis_holds_less_because_of_the_norms(nb):
+    before = nb.healthy
+    sizes = nb.quote('sizes = {"data": 4, "model": 2}')
+    nb.run_from('sizes = {"data": 2, "model": len(devices) // 2}', sizes)
+    assert nb.healthy.max_device_nbytes < before.max_device_nbytes
+    smaller = {
+        name for name, t in nb.healthy.items() if t.shard_nbytes != before[name].shard_nbytes
+    }
+    assert smaller == {name for name in before if "norm" in name}
+
+
+@exercise("00", "Narrow a view")
+def test_a_narrowed_view(nb, capsys):
+    capsys.readouterr()
+    nb.run(nb.quote('sv.show(model, match="mlp")'))
+    shown = capsys.readouterr().out
+    assert "mlp.down_proj" in shown
+    assert "self_attn" not in shown
+
+
+@exercise("01", "Add `num_key_value_heads=2`")
+def test_two_key_value_heads_stay_whole(nb):
+    heads = "num_attention_heads=8,"
+    nb.run_from(heads, heads + nb.quote("num_key_value_heads=2"))
+    assert nb.attention["k_proj.weight"].copies == 8
+    assert "2 key/value heads don't divide by model=8" in str(nb.attention)
+
+
+@exercise("01", "Make the rules name an axis")
+def test_a_rule_with_an_unknown_axis(nb):
+    with pytest.raises(sv.ShardingError, match=r"(?s)tensor.*data.*model"):
+        nb.run_from('rows = P(("data", "model"), None)', nb.quote('rows = P("tensor", None)'))
+
+
+@exercise("01", "With a network")
+def test_a_checkpoint_is_read_into_shards(nb, tmp_path):
+    """A folder stands in for the hub, with SmolLM2's 9 heads that the axis doesn't divide."""
+    config = llama_config(hidden_size=72, num_attention_heads=9, num_key_value_heads=3, head_dim=8)
+    saved = nb.LlamaForCausalLM(config)
+    saved.save_pretrained(tmp_path)
+    call = nb.quote('mesh.load_pretrained("HuggingFaceTB/SmolLM2-135M")')
+    loaded = nb.run(call.replace("HuggingFaceTB/SmolLM2-135M", tmp_path.as_posix()))
+    assert sv.layout(loaded)["model.layers.0.mlp.up_proj.weight"].copies == 1
+    np.testing.assert_array_equal(loaded.lm_head.weight.jax(), saved.lm_head.weight.detach())
+
+
+def write(nb, call, keep):
+    """Runs the exercises' cell with another write. Returns whether the adapters moved."""
+    cell = re.search(r"```python\n(.*?)```", nb.try_it, re.DOTALL)[1]
+    cell = cell.replace("layer.adapters.add_(1)", call)
+    if keep:
+        cell = cell.replace(nb.quote("torchax.default_env()"), nb.quote("sv.keep_sharding()"))
+    nb.run(cell)
+    return sv.layout(nb.layer)["adapters"].shard_shape != (128, 64)
+
+
+@exercise("02", "Guess, then watch")
+def test_only_writes_that_ignore_the_old_values_move_a_tensor(nb):
+    calls = [f"layer.adapters.{nb.quote(call)}" for call in ("add_(1)", "fill_(1)", "normal_()")]
+    assert [write(nb, call, keep=False) for call in calls] == [False, True, True]
+    assert [write(nb, call, keep=True) for call in calls] == [False, False, False]
+    with pytest.raises(AssertionError, match="torchax"):
+        nb.run(calls[0])
+
+
+@exercise("02", "Write `layer.adapters[0].zero_()`")
+def test_zeroing_a_row_is_lost_without_keep_sharding(nb):
+    write(nb, "layer.adapters.fill_(2)", keep=True)
+    for keep, value in ((False, 2), (True, 0)):
+        assert not write(nb, nb.quote("layer.adapters[0].zero_()"), keep)
+        assert (nb.run(nb.quote("layer.adapters.jax()[0]")) == value).all()
+
+
+@exercise("02", "Run `model.merge_adapter()`")
+def test_merging_changes_the_weights_and_moves_none(nb):
+    weight, before = nb.attention.q_proj.base_layer.weight, sv.layout(nb.model)
+    old = np.array(weight.jax())
+    block = nb.quote("with sv.watch(model), sv.keep_sharding():")
+    nb.run(block + nb.quote("model.merge_adapter()"))
+    assert not sv.diff(before, nb.model)
+    assert not np.allclose(nb.attention.q_proj.base_layer.weight.jax(), old)
+
+
+def assert_split_by_features(nb):
+    assert sv.layout(nb.model)["0.params.embedding"].shard_shape == (nb.rows, 16)
+    assert sv.layout({"vectors": nb.vectors})["vectors"].shard_shape == (1, 4, 16)
+
+
+@exercise("03", "Split the features")
+def test_an_override_splits_the_vectors_too(nb):
+    argument = nb.quote('override_sharder=lambda name, tensor: jax.P(None, "fsdp")')
+    nb.run_from("(ids,), seed=0", f"(ids,), seed=0, {argument}")
+    assert_split_by_features(nb)
+
+
+@exercise("03", "Ask for `100_001` rows")
+def test_rows_that_dont_divide_leave_the_features(nb):
+    nb.run_from("100_000", nb.quote("100_001"))
+    assert_split_by_features(nb)
+
+
+@exercise("03", "Let the module say it")
+def test_the_modules_annotation_wins(nb):
+    argument = nb.quote(
+        'embedding_init=flax.linen.with_partitioning(jax.nn.initializers.normal(), (None, "fsdp"))'
+    )
+    nb.run_from("features=features", f"features=features, {argument}")
+    assert_split_by_features(nb)
+
+
+@exercise("04", "Predict the rows")
+def test_only_the_linear_function_loses_its_gradients_layout(nb):
+    square, shift = nb.quote("lambda a: a * a"), nb.quote("lambda a: a + 1")
+    table = nb.run(f"sv.autodiff({{'square': {square}, 'shift': {shift}}}, x)")
+    for name in ("grad", "jacrev", "jacfwd"):
+        assert table["square", name].shard_nbytes == table["square", name].nbytes // 8
+        assert table["shift", name].shard_nbytes == table["shift", name].nbytes
+
+
+@exercise("04", "Put the constraint on the input")
+def test_a_constraint_on_the_input_does_as_well(nb):
+    on_output = nb.table, nb.scalar
+    on_input = nb.quote("lambda a: 2 * jax.lax.with_sharding_constraint(a, split)")
+    original = "lambda a: jax.lax.with_sharding_constraint(double(a), split)"
+    nb.run_from(original, on_input, until="scalar = sv.autodiff")
+    for before, after in zip(on_output, (nb.table, nb.scalar), strict=True):
+        assert after.records() == before.records()
+
+
+@exercise("04", "Swap Adam")
+def test_adafactors_vectors_are_split_where_they_run_along_a_weights_rows(nb):
+    nb.run_from("optax.adam(1e-3)", nb.quote("optax.adafactor(1e-3)"))
+    nb.run(nb.quote("sv.show(state)"))
+    state = sv.layout(nb.state)
+    split = {name: tensor.shape for name, tensor in state.items() if tensor.copies == 1}
+    assert split == {"0.v_col.0.weight": (nb.hidden,), "0.v_row.2.weight": (nb.width,)}
+    assert {tensor.copies for name, tensor in state.items() if name not in split} == {8}
+    assert state.nbytes < sv.layout(nb.params).nbytes / 100
+
+
+def fits(plan):
+    return "over-capacity" not in [finding.code for finding in plan.findings]
+
+
+@exercise("05", "In the explorer, find the fewest")
+def test_the_fewest_chips(nb):
+    assert nb.serving.nbytes == 2 * 70_553_706_496
+    assert (fits(nb.serving), fits(nb.wide)) == (False, True)
+    assert [name for name, plan in nb.plans.items() if fits(plan)] == ["ZeRO-3"]
+    explorer = nb.run(nb.cells[nb.index("sv.explore(")])
+    for chip, fewest in (("v5e", 128), ("h100", 16)):
+        control(explorer, "chip").value = chip
+        control(explorer, "devices").value = fewest
+        assert fits(explorer.layout_plan)
+        control(explorer, "devices").value = fewest // 2
+        assert not fits(explorer.layout_plan)
+
+
+@exercise("05", "Go back to 256 v5e chips")
+def test_the_head_over_one_axis_costs_32_times_as_much(nb):
+    explorer = nb.run(nb.cells[nb.index("sv.explore(")])
+    before = explorer.layout_plan
+    control(explorer, "mesh").value = nb.quote("data=32, model=8")
+    control(explorer, "pin to compare").value = True
+    control(explorer, "tensor").value = nb.quote("lm_head.weight")
+    control(explorer, "dim 1").label = "whole"
+    head = explorer.layout_plan["lm_head.weight"]
+    assert head.shard_nbytes == 32 * before["lm_head.weight"].shard_nbytes
+    assert "4.1 GiB → 4.3 GiB" in text(explorer)
+
+
+@exercise("05", "Plan a model of your own")
+def test_a_config_of_ones_own_and_the_playground(nb, tmp_path):
+    llama_config(
+        hidden_size=256, num_attention_heads=8, architectures=["LlamaForCausalLM"]
+    ).save_pretrained(tmp_path)
+    nb.run_from('"llama-3.1-70b"', repr(str(tmp_path / "config.json")))
+    assert nb.serving["model.norm.weight"].shape == (256,)
+    assert fits(nb.explorer.layout_plan)
+    assert list(nb.run(nb.quote("sv.explore()")).layout_plan) == ["tensor"]
+
+
+@exercise("06", "Trace `product`")
+def test_two_arrays_split_by_rows_gather_the_second(nb):
+    rows = nb.quote('split(ones, "model")')
+    trace = nb.run(f"sv.trace(product, {rows}, {rows})")
+    assert [(c.kind, c.shape) for c in trace.collectives] == [("all-gather", (1024, 1024))]
+
+
+@exercise("06", "Add `grad=True`")
+def test_the_loss_and_every_gradient_are_summed_over_data(nb):
+    call = "textbook = sv.trace(llama(heads=8), tokens"
+    nb.run_from(call, f"{call}, {nb.quote('grad=True')}", until="forward = [")
+    over_data = [c for c in nb.textbook.collectives if "data" in c.axes]
+    assert {c.kind for c in over_data} == {"all-reduce"}
+    assert [c.shape for c in over_data if c.phase == "forward"] == [()]
+    weights = list(nb.llama(heads=8).parameters())
+    assert sum(c.phase == "backward" for c in over_data) == len(weights)
+
+
+@exercise("06", "Give `llama` the widths")
+def test_a_real_size_has_the_same_collectives_but_larger(nb):
+    nb.run("widths = dict(widths)")
+    nb.run(nb.quote("widths.update(hidden_size=4096, intermediate_size=14336)"))
+    model, chip = nb.quote("llama(heads=32)"), nb.quote('chip="v5e"')
+    trace = nb.run(f"sv.trace({model}, tokens, mesh=mesh, sharder=megatron, {chip})")
+    assert [c.site for c in trace.collectives] == [c.site for c in nb.textbook.collectives]
+    assert trace.nbytes * 384 == nb.textbook.nbytes * 4096
+    assert all(c.seconds > 0 for c in trace.collectives)
+
+
+OTHER_SIZES = {
+    "00": {"hidden_size=128": "hidden_size=256", "vocab_size=4096": "vocab_size=1000"},
+    "01": {"hidden_size=128": "hidden_size=192", "heads=8": "heads=12", "layers=4": "layers=2"},
+    "02": {"Linear(256, 128": "Linear(64, 96", '"hidden_size": 128': '"hidden_size": 256'},
+    "03": {"100_000, 128": "4_000, 64"},
+    "04": {"256, 512": "128, 1024"},
+    "05": {"llama-3.1-70b": "llama-3.1-8b"},
+    "06": {'"hidden_size": 384': '"hidden_size": 768', '"vocab_size": 512': '"vocab_size": 2048'},
+}
+ON_DEVICES = [number for number in NOTEBOOKS if number != "05"]
+
+
+def run_afresh(cells, **variables):
+    """Runs cells in a new process, which can have its own number of devices. Returns its output."""
+    code = f"for cell in {cells!r}: exec(cell)"
+    return run_python(code, MPLBACKEND="agg", **variables)
+
+
+def changed(number, changes):
+    cells = Notebook(number).cells
+    for old, new in changes.items():
+        assert any(old in cell for cell in cells)
+        cells = [cell.replace(old, new) for cell in cells]
+    return cells
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("count", [4, 16])
+@pytest.mark.parametrize("number", ON_DEVICES)
+def test_another_number_of_devices(number, count):
+    cells = changed(number, {"ensure_devices(8)": f"ensure_devices({count})"})
+    assert f"Using {count} emulated" in run_afresh(cells)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("number", ON_DEVICES)
+def test_more_devices_than_were_asked_for(number):
+    cells = ["import shardviz; shardviz.ensure_devices(16)", *Notebook(number).cells]
+    assert "more than the 8 asked for" in run_afresh(cells)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("number", NOTEBOOKS)
+def test_another_model_size_and_then_every_cell_again_from_the_bottom(number):
+    cells = changed(number, OTHER_SIZES[number])
+    assert run_afresh([*cells, *reversed(cells), "print('the end')"]).endswith("the end\n")
