@@ -6,7 +6,7 @@ STACKS ?= .venv-stacks
 STACK_PYTHON ?= python3.13
 PYTEST := -m pytest --nbval-current-env -n 2 --dist loadscope --no-loadscope-reorder
 
-.PHONY: lab test test-quick test-sweeps durations lint bench notebooks pictures test-stacks
+.PHONY: lab test test-quick test-sweeps test-integration durations lint bench notebooks pictures test-stacks
 
 lab: $(VENV)/.installed
 	$(BIN)/jupyter trust notebooks/*.ipynb
@@ -16,10 +16,13 @@ test: $(VENV)/.installed
 	$(BIN)/python $(PYTEST) --nbval
 
 test-quick: $(VENV)/.installed
-	$(BIN)/python $(PYTEST) -m "not slow and not sweep"
+	$(BIN)/python $(PYTEST) -m "not slow and not sweep and not integration"
 
 test-sweeps: $(VENV)/.installed
 	$(BIN)/python -m pytest -n 2 -m sweep
+
+test-integration: $(VENV)/.installed
+	$(BIN)/python -m pytest -m integration
 
 durations: $(VENV)/.installed
 	$(BIN)/python $(PYTEST) --nbval --record-durations
