@@ -20,16 +20,17 @@ if TYPE_CHECKING:
     from shardviz._api.derivatives import value_and_grad as value_and_grad
     from shardviz._api.diff import Diff as Diff
     from shardviz._api.diff import diff as diff
-    from shardviz._api.diff import watch as watch
     from shardviz._api.explore import explore as explore
     from shardviz._api.layout import Layout as Layout
     from shardviz._api.layout import layout as layout
     from shardviz._api.layout import load as load
     from shardviz._api.mesh import Mesh as Mesh
+    from shardviz._api.move import move as move
     from shardviz._api.plan import plan as plan
     from shardviz._api.show import show as show
     from shardviz._api.trace import Trace as Trace
     from shardviz._api.trace import trace as trace
+    from shardviz._api.watch import watch as watch
     from shardviz._autodiff.derivatives import shardings_like as shardings_like
     from shardviz._place.devices import ensure_devices as ensure_devices
     from shardviz._records.errors import ShardingError as ShardingError
@@ -66,12 +67,13 @@ _HOMES = {
     "keep_sharding": "_runtime.environment",
     "layout": "_api.layout",
     "load": "_api.layout",
+    "move": "_api.move",
     "plan": "_api.plan",
     "shardings_like": "_autodiff.derivatives",
     "show": "_api.show",
     "trace": "_api.trace",
     "value_and_grad": "_api.derivatives",
-    "watch": "_api.diff",
+    "watch": "_api.watch",
 }
 __all__ = list(_HOMES)
 

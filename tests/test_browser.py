@@ -178,3 +178,78 @@ def test_the_script_lights_exactly_the_devices_of_a_tile(page, ids):
     page.locator(".sv-small td").last.dispatch_event("mouseover")
     lit = page.locator(".sv-dots .sv-lit").evaluate_all("(cells) => cells.map((c) => c.title)")
     assert [title.partition(":")[0] for title in lit] == [f"device {n}" for n in sorted(ids)]
+
+
+def test_arrow_keys_stay_in_the_view_and_shortcuts_reach_the_notebook(jupyterlab, browser):
+    tab = jupyterlab.open(browser, [TREE + "sv.show(tree)", "1"], height=2000)
+    tab.run_all()
+    keys, card = tab.page.keyboard, tab.page.locator(".sv-cards td").first
+    notebook = "jupyterapp.shell.currentWidget"
+    for start in (card, tab.page.get_by_role("searchbox").last, tab.page.locator("summary").last):
+        start.focus()
+        for key in ("ArrowUp", "ArrowDown", "ArrowDown", "ArrowDown", "ArrowLeft"):
+            keys.press(key)
+        assert tab.page.evaluate("() => !!document.activeElement.closest('.shardviz')")
+
+    card.focus()
+    assert tab.page.evaluate(f"{notebook}.context.model.dirty")
+    keys.press("Control+s")
+    tab.page.wait_for_function(f"!{notebook}.context.model.dirty")
+    card.focus()
+    keys.press("Shift+Enter")
+    tab.page.wait_for_function(f"{notebook}.model.cells.get(0).executionCount === 3")
+    assert tab.errors == []
+
+
+def test_an_untrusted_view_beside_a_trusted_one_has_no_dead_controls(jupyterlab, browser):
+    output = nbformat.v4.new_output("display_data", {"text/html": large_layout().to_html()})
+    cells = [nbformat.v4.new_code_cell("", outputs=[output])]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), jupyterlab.folder / "untrusted.ipynb")
+    tab = jupyterlab.open(browser, [TREE + "sv.show(tree)"], width=2000, height=1600)
+    tab.run_all()
+    options = {"path": "untrusted.ipynb", "kernel": {"name": "python3"}}
+    tab.command("docmanager:open", **options, options={"mode": "split-right"})
+    view = tab.page.locator(".shardviz", has_text="half")
+    view.locator("summary").first.click()
+    view.locator("td[style]", has_text="[0:128, 0:32]").hover()
+    view.locator(".sv-row").last.click()
+    expect(view.locator(".sv-controls")).to_be_hidden()
+    expect(tab.page.locator(".sv-controls:visible")).to_have_count(1)
+    assert tab.errors == []
+
+
+def test_the_device_with_the_focus_is_named_on_a_large_mesh(page):
+    page.set_content(large_layout().to_html())
+    page.locator(".sv-dots td[tabindex]").first.focus()
+    page.keyboard.press("ArrowRight")
+    focused = page.evaluate("document.activeElement.title")
+    assert not focused.startswith("device 0:")
+    expect(page.locator(".sv-focus")).to_have_text(focused)
+
+
+def test_any_devices_range_can_be_asked_for(page):
+    layout = large_layout()
+    page.set_content(layout.to_html())
+    for position, tensor in enumerate(layout.values()):
+        row = page.locator(".sv-row").nth(position)
+        row.locator("summary").click()
+        ranges = {device: bounds for bounds, ids in tensor.tiles() for device in ids}
+        for device in (0, 77, 255):
+            row.get_by_label("range of device").fill(str(device))
+            expected = ", ".join(f"{start}:{stop}" for start, stop in ranges[device])
+            expect(row.locator("output")).to_have_text(f"[{expected}]")
+        row.get_by_label("range of device").fill("256")
+        expect(row.locator("output")).to_contain_text("no such device")
+
+
+def test_captions_are_readable_in_the_dark(jupyterlab, browser):
+    tab = jupyterlab.open(browser, [TREE + "sv.show(mesh.shard_model(np.ones((4, 8, 8))))"])
+    tab.run_all()
+    tab.set_theme("Dark")
+    red = """(element) => {
+        const pen = document.createElement("canvas").getContext("2d");
+        pen.fillStyle = getComputedStyle(element).color;
+        pen.fillRect(0, 0, 1, 1);
+        return pen.getImageData(0, 0, 1, 1).data[0];
+    }"""
+    assert tab.page.locator(".shardviz caption").first.evaluate(red) > 128

@@ -48,6 +48,26 @@ def test_version_1_plan_opens_with_its_chip_and_heads():
     assert [finding.code for finding in plan.findings] == ["over-capacity", "split-qkv"]
 
 
+def test_version_2_opens_with_its_partial_sums_and_memory_use():
+    layout = sv.load(ROOT / "tests/saved/version-2.json")
+    assert layout["sums"].placement.unreduced == ("model",)
+    assert "3.0 GiB of 16.0 GiB" in str(layout)
+
+
+def test_an_empty_diffs_csv_has_its_header(layout, tmp_path):
+    sv.diff(layout, layout).save(tmp_path / "a.csv")
+    assert (tmp_path / "a.csv").read_text("utf-8-sig").strip() == "name,change,before,after"
+
+
+def test_a_read_only_file_is_left_alone(layout, tmp_path):
+    path = tmp_path / "a.json"
+    path.write_text("mine")
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match="read-only"):
+        layout.save(path)
+    assert path.read_text() == "mine"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_json_as_people_save_it(layout, saved, encoding):
     saved.write_bytes(saved.read_text().replace("\n", "\r\n").encode(encoding))
@@ -57,7 +77,7 @@ def test_json_as_people_save_it(layout, saved, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 2', "version 2, newer.*upgrade"),
+        ('"version": 1', '"version": 3', "version 3, newer.*upgrade"),
         ('"version": 1', '"version": "1"', "its version is '1'"),
         ("shardviz-layout", "other", "not a shardviz layout"),
         ("]\n}", "", "damaged, or is not JSON"),

@@ -1,12 +1,12 @@
 import contextlib
+import runpy
 
 import numpy as np
 import pytest
 import torch
 import torchax
-from peft import LoraConfig, PeftModel, get_peft_model, load_peft_weights
+from peft import LoraConfig, PeftModel, get_peft_model
 from peft.utils.hotswap import hotswap_adapter
-from safetensors import SafetensorError
 
 import shardviz as sv
 from support import llama
@@ -78,10 +78,10 @@ def test_hot_swapping_from_disk(mesh, tmp_path, rank):
     assert_same_logits(model, on_cpu)
 
 
-def test_peft_still_reads_onto_a_device_that_safetensors_lacks(tmp_path):
-    saved(tmp_path)
-    with pytest.raises(SafetensorError, match="device jax is invalid"):
-        load_peft_weights(tmp_path)
+def test_torchax_still_poses_as_an_accelerator():
+    """Then peft would read onto a device that safetensors lacks, and pinning would fail."""
+    original = runpy.run_path(torchax.device_module.__file__)
+    assert original["is_available"]()
 
 
 def test_loading_adapters_from_disk(mesh, tmp_path):

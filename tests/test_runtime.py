@@ -292,3 +292,42 @@ def test_the_very_first_call_may_be_under_a_transform():
         print(sv.interop.jax_jit(torch.rand_like)(torch.ones(2)).shape)
     """
     assert run_python(code) == "torch.Size([2])\n"
+
+
+@pytest.mark.parametrize("way", ["keep_sharding", "JittableModule"])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "m = x > 0; m += y > 0; y = y * m",
+        "y = y.T * 2; y.T.view(-1)[1] = 5",
+        "y = y.T.clone().sin(); v = y.T; y.mul_(2); y = y + v.T",
+        "y = y.T * 2; y.contiguous().zero_(); y.reshape(-1).zero_()",
+        "c = torch.view_as_complex(y.view(4, 4, 2)); c *= 2j; torch.view_as_real(c)[1] = 0",
+        "with torch.inference_mode(): v = w[:4] * 2\ny = y * v.clone()",
+        "with torch.no_grad(): v = y.T * 2\nv[0] += y[:, 0]; y = y * v.T",
+        "v = y.clone(); torch.nn.init.constant_(v, 2.0); y = y * v",
+    ],
+)
+def test_writes_that_depend_on_types_strides_and_hidden_modes(code, way):
+    if way == "keep_sharding" and ("inference" in code or "init" in code):
+        way = "jax_jit"
+    assert_value_and_gradient_are_torchs(code, way)
+
+
+def test_an_embedding_with_a_max_norm_is_renormed():
+    torch.manual_seed(0)
+    table, ids = nn.Embedding(8, 8, max_norm=1.0), torch.tensor([1, 3])
+    placed = sv.Mesh.fsdp_mesh().shard_model(copy.deepcopy(table))
+    expected = table(ids)
+    with sv.keep_sharding():
+        assert_close(placed(ids.to("jax")), expected)
+    assert_close(placed.weight, table.weight)
+
+
+def test_an_alias_that_is_first_read_under_jit_keeps_no_tracer():
+    with sv.keep_sharding():
+        base = sharded(W, None, "model")
+        row = base[0]
+        base.mul_(2)
+        jax.jit(lambda: row.jax() + 1)()
+        assert_close(row, 2 * W[0])

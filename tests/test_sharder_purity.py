@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 import torch
@@ -149,3 +150,24 @@ def test_one_sharder_serves_two_threads():
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(plan, meshes)) == list(map(plan, meshes))
+
+
+@pytest.mark.parametrize("wrapper", ["cache", "thread"])
+def test_the_kind_passes_a_cache_and_a_thread(wrapper):
+    def needed(sharder):
+        return sv.plan("llama-3.1-8b", {"data": 64}, sharder, optimizer="adam").max_device_nbytes
+
+    zero = sv.ParallelSharder(fsdp="data", zero=1)
+    with ThreadPoolExecutor(1) as pool:
+        wrapped = {
+            "cache": functools.cache(lambda name, shape: zero(name, shape)),
+            "thread": lambda name, shape: pool.submit(zero, name, shape).result(),
+        }[wrapper]
+        assert needed(wrapped) == needed(sv.RuleSharder({}, default=wrapped)) == needed(zero)
+
+
+def test_a_rule_for_the_state_decides_the_state():
+    params = {"w": np.ones((8, 8), "float32")}
+    tree = {"params": params, "opt_state": optax.adam(1.0).init(params)}
+    rules = sv.RuleSharder({"opt_state.*": P()}, default=sv.ParallelSharder(fsdp="data", zero=1))
+    assert sv.plan(tree, {"data": 4}, rules)["opt_state.0.mu.w"].copies == 4

@@ -1,6 +1,7 @@
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -135,3 +136,33 @@ def test_same_input_gives_the_same_bytes_in_any_process(tmp_path):
 def test_a_terminal_without_unicode():
     code = "import shardviz as sv, jax; sv.show(jax.numpy.ones((2, 2)))"
     assert "CPU 0" in run_python(code, PYTHONIOENCODING="ascii")
+
+
+def test_a_device_has_one_figure_on_its_card_and_in_a_warning():
+    layout = sv.layout(
+        {"w": put((512, 512), "data", "model"), "odd": jnp.ones((512, 256)), "b": put((600,))}
+    )
+    (uneven,) = (finding for finding in layout.findings if finding.code == "uneven")
+    assert f"It has {layout.max_device_nbytes / 1024:.1f} KiB" in uneven.detail
+
+
+def test_an_opened_row_draws_all_16_tiles():
+    html = sv.layout({"w": planned((64, 64), "x", x=16)}).to_html()
+    assert all(f"[{4 * i}:{4 * i + 4}, 0:64]" in html for i in range(16))
+
+
+def test_folded_names_in_a_list_read_as_one():
+    tree = {"w": put((64, 64), "data"), **{f"{i}.weight": jnp.ones((64, 64)) for i in (0, 2)}}
+    with pytest.raises(sv.ShardingError, match=r"\{0,2\}\.weight"):
+        sv.check(tree)
+
+
+def test_autodiff_names_every_array_that_lost_its_split():
+    names = [f"transformer.encoder.{part}.projection" for part in ("first", "second", "third")]
+    params = {name: put((8, 8 * (i + 1)), "data") for i, name in enumerate(names)}
+    table = sv.autodiff(
+        lambda p: sum(jnp.sin(p[n]).sum() for n in names[:2]) + p[names[2]].sum(), params
+    )
+    assert names[2] in table.findings[0].detail
+    assert names[0] not in table.findings[0].detail
+    assert names[2] in Drawn(table.to_html()).text

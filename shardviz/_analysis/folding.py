@@ -5,20 +5,16 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 from shardviz._records import words
+from shardviz._records.snapshot import Named
 
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})", re.DOTALL)
 _LAYER_STEM = re.compile(r"|(layers?|blocks?|h)_", re.IGNORECASE)
 # fc1 and fc2 are different things; Dense_0 to Dense_3 begin to look like a series.
 _SERIES_LENGTH = 4
 _MAX_SIBLINGS = 4
-
-
-class Named(Protocol):
-    @property
-    def name(self) -> str: ...
 
 
 T = TypeVar("T", bound=Named)
@@ -48,16 +44,20 @@ class Fold(Generic[T]):
             for i, part in enumerate(self.template)
         ]
 
-    def parts(self) -> list[str]:
+    def parts(self, in_a_list: bool = False) -> list[str]:
         """The folded name, such as ["layers", "0–29", "{k,v}_proj", "weight"]."""
-        return [
-            _braces(c) if isinstance(c, list) else c[0][0] + words.ranges(c[1], c[0][1])
-            for c in self.choices()
-        ]
+
+        def numbered(series: Series, numbers: list[int]) -> str:
+            written = words.ranges(numbers, series[1])
+            # "0,2.weight" would read as two names.
+            needs_braces = "," in written and (in_a_list or not isinstance(self.template[0], str))
+            return series[0] + (f"{{{written}}}" if needs_braces else written)
+
+        return [_braces(c) if isinstance(c, list) else numbered(*c) for c in self.choices()]
 
     @property
     def label(self) -> str:
-        return ".".join(self.parts())
+        return ".".join(self.parts(in_a_list=True))
 
     @property
     def gaps(self) -> int:

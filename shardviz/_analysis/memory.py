@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shardviz._records.placement import Device, DeviceMesh
+from shardviz._records.snapshot import Snapshot
 from shardviz._records.tensor import TensorLayout
 from shardviz._records.types import Kind
 
@@ -13,6 +14,7 @@ _PARTS: dict[Kind, str] = {
     "gradient": "gradients",
     "optimizer state": "optimizer state",
     "master copy": "master copy",
+    "cache": "cache",
 }
 
 
@@ -73,3 +75,10 @@ def bytes_by_part(counted: Iterable[tuple[TensorLayout, int]]) -> Counter[str]:
     for tensor, count in counted:
         held[part_of(tensor)] += count * tensor.device_share
     return held
+
+
+def memory_of(snapshot: Snapshot) -> MemoryUse:
+    """`memory_use` of all its tensors, which the view and several checks each need."""
+    if "memory" not in snapshot.memo:
+        snapshot.memo["memory"] = memory_use(snapshot.tensors)
+    return snapshot.memo["memory"]

@@ -13,6 +13,7 @@ from shardviz._api.layout import Layout
 from shardviz._api.result import Result
 from shardviz._autodiff.measuring import measure
 from shardviz._model.inspection import snapshot_of
+from shardviz._read.trees import require_finite
 from shardviz._records.finding import Finding
 from shardviz._records.outcome import TRANSFORMS, Outcome
 from shardviz._records.snapshot import Match, Snapshot, name_pattern
@@ -29,6 +30,7 @@ class AutodiffTable(Result):
     """
 
     __module__ = "shardviz"
+    _COLUMNS = ("function", "transform", "name", "spec", "shard_nbytes", "lost", "reason")
 
     def __init__(
         self, source: Snapshot, outcomes: dict[str, dict[str, Outcome]], jit: bool
@@ -65,14 +67,11 @@ class AutodiffTable(Result):
             for tensor in (outcome.result.tensors if outcome.result else [None])
         ]
 
-    def _page(self) -> Page:
-        return autodiff_page(self._source, self._outcomes, self.findings, self._jit)
-
-    def _matching(self, match: Match) -> "AutodiffTable":
-        kept = {k: row for k, row in self._outcomes.items() if name_pattern(match).search(k)}
-        if not kept:
+    def _page(self, match: Match | None = None) -> Page:
+        shown = [label for label in self._outcomes if name_pattern(match or "").search(label)]
+        if not shown:
             raise ValueError(f"None of the functions {list(self._outcomes)} matches {match!r}.")
-        return AutodiffTable(self._source, kept, self._jit)
+        return autodiff_page(self._source, self._outcomes, self.findings, self._jit, shown)
 
 
 def autodiff(
@@ -94,6 +93,7 @@ def autodiff(
     functions = given if isinstance(given, Mapping) else {getattr(given, "__name__", "f"): given}
     if not args or not functions or not all(map(callable, functions.values())):
         raise TypeError("autodiff takes a function or a dict of them, then their arguments.")
+    require_finite(args)
     if has_torch(args):
         from shardviz import interop
 

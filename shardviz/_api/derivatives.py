@@ -44,7 +44,10 @@ def grad(
     holomorphic: bool = False,
     allow_int: bool = False,
 ) -> Function:
-    """`jax.grad`, with each gradient split as its input is. It takes torchax tensors too."""
+    """`jax.grad`, with each gradient split as its input is. It takes torchax tensors too.
+
+    For an NNX model with random state, as dropout has, it is `nnx.grad`.
+    """
     options = {"holomorphic": holomorphic, "allow_int": allow_int}
     return _derivative(jax.grad, fun, argnums, has_aux, **options)
 

@@ -1,24 +1,21 @@
 """Diff, and the calls that make one."""
 
-import contextlib
 import os
 from functools import cached_property
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from shardviz._analysis.changes import Change, changes
 from shardviz._analysis.costs import Total, totals
-from shardviz._analysis.findings import findings
+from shardviz._analysis.traffic_changes import traffic_changes
 from shardviz._api.layout import Layout, layout, load
 from shardviz._api.result import Result
-from shardviz._api.show import show
 from shardviz._records import words
 from shardviz._records.finding import Finding
-from shardviz._records.snapshot import Match, Snapshot, name_pattern
+from shardviz._records.snapshot import Match, Snapshot, matching
 from shardviz._records.tensor import TensorLayout
 from shardviz._views.diff_page import diff_page
 from shardviz._views.page import Page
-from shardviz._views.trace_page import trace_diff_page
+from shardviz._views.trace_diff_page import trace_diff_page
 
 if TYPE_CHECKING:
     from shardviz._api.trace import Trace
@@ -35,13 +32,17 @@ class Diff(Result):
 
     __module__ = "shardviz"
 
+    _COLUMNS = ("name", "change", "before", "after")
+    _caveat = ""
+    """Why "no change" may not be the whole truth."""
+
     def __init__(self, before: Layout, after: Layout, found: list[Change]) -> None:
         self.before, self.after, self.changes = before, after, found
 
     @cached_property
     def findings(self) -> list[Finding]:
         """What is wrong afterwards."""
-        return findings(self.after._snapshot, self.before._snapshot) if self.after._judged else []
+        return self.after._findings_since(self.before._snapshot)
 
     def __bool__(self) -> bool:
         return bool(self.changes)
@@ -53,56 +54,54 @@ class Diff(Result):
             for change in self.changes
         ]
 
-    def _page(self) -> Page:
-        return diff_page(self.before._snapshot, self.after._snapshot, self.changes, self.findings)
-
-    def _matching(self, match: Match) -> "Diff":
-        kept = [change for change in self.changes if name_pattern(match).search(change.name)]
-        if self.changes and not kept:
-            raise ValueError(f"None of the {len(self.changes)} changed tensors matches {match!r}.")
-        return Diff(self.before, self.after, kept)
+    def _page(self, match: Match | None = None) -> Page:
+        before, after = self.before._snapshot, self.after._snapshot
+        shown = matching(self.changes, match)
+        if match is not None and not shown and not matching(before.tensors, match):
+            after.matching(match)  # raises, unless some unchanged tensor matches
+        return diff_page(before, after, self.changes, self.findings, shown, self._caveat)
 
 
 class _TraceDiff(Diff):
-    """The changes are those of the activations. It is also true if the collectives differ."""
+    """The changes are those of the activations. It is also true if any collectives differ."""
 
     def __init__(self, before: "Trace", after: "Trace") -> None:
         old, new = before.activations, after.activations
         super().__init__(old, new, changes(old._snapshot, new._snapshot))
         self._traces = before, after
+        self._traffic = traffic_changes(before._program, after._program)
 
-    @property
+    @cached_property
     def findings(self) -> list[Finding]:
         return self._traces[1].findings
 
     def __bool__(self) -> bool:
-        old, new = (totals(trace.collectives) for trace in self._traces)
-        return bool(self.changes) or old != new
+        return bool(self.changes or self._traffic)
 
     def records(self) -> list[dict[str, Any]]:
         old, new = (totals(trace.collectives) for trace in self._traces)
-        sizes = {key: [side.get(key, Total()).nbytes for side in (old, new)] for key in old | new}
-        return super().records() + [
-            {
-                "name": f"{kind} over {'·'.join(axes)}",
-                "change": "bytes",
-                "before": was,
-                "after": now,
-            }
+        sizes = {key: [each.get(key, Total()).nbytes for each in (old, new)] for key in old | new}
+        rows: list[tuple[object, ...]] = [
+            (f"{kind} over {'·'.join(axes)}", "bytes", was, now)
             for (kind, axes), (was, now) in sizes.items()
             if was != now
         ]
+        rows += [(change.name, "collectives", *change.nbytes) for change in self._traffic]
+        return super().records() + [dict(zip(self._COLUMNS, row, strict=True)) for row in rows]
 
-    def _page(self) -> Page:
+    def _page(self, match: Match | None = None) -> Page:
         before, after = (trace._program for trace in self._traces)
-        return trace_diff_page(before, after, self.changes, self.findings)
+        if match is not None and not (before.has_name(match) or after.has_name(match)):
+            raise ValueError(f"No module or source line of these traces matches {match!r}.")
+        return trace_diff_page(before, after, self.changes, self._traffic, self.findings, match)
 
 
 def _describe(tensor: TensorLayout | None) -> str:
     return f"{words.shape(tensor.shape)} {tensor.dtype}, {tensor.placement}" if tensor else ""
 
 
-def _side(obj: object) -> Layout:
+def side(obj: object) -> Layout:
+    """One side of a diff, which may be a file, and may have no tensors."""
     if isinstance(obj, str | os.PathLike):
         return load(obj)
     return (
@@ -115,42 +114,10 @@ def diff(before: Any, after: Any) -> Diff:
 
     Either may be the path of a saved layout.
     """
-    traces = [
-        side
-        for side in (before, after)
-        if isinstance(side, Result) and hasattr(side, "collectives")
-    ]
+    traces = [x for x in (before, after) if isinstance(x, Result) and hasattr(x, "collectives")]
     if len(traces) == 2:
         return _TraceDiff(before, after)
     if traces:
         raise TypeError("A trace can be compared only with another trace.")
-    old, new = _side(before), _side(after)
+    old, new = side(before), side(after)
     return Diff(old, new, changes(old._snapshot, new._snapshot))
-
-
-class watch:
-    """Draws what a block of code did to a model's layout. Afterwards, `diff` holds the result.
-
-    Example:
-        with sv.watch(model) as w:
-            model.load_state_dict(weights)
-    """
-
-    __module__ = "shardviz"
-    diff: Diff
-
-    def __init__(self, obj: object) -> None:
-        self._obj = obj
-
-    def __enter__(self) -> Self:
-        self._before = _side(self._obj)
-        return self
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        obj, self._obj = self._obj, None
-        # The block's own error matters more than a model that it left unreadable.
-        with contextlib.suppress(ValueError) if error else contextlib.nullcontext():
-            self.diff = diff(self._before, obj)
-            show(self.diff)

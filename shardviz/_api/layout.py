@@ -5,20 +5,33 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardviz._analysis.findings import findings
-from shardviz._analysis.memory import MemoryUse, memory_use
+from shardviz._analysis.memory import memory_of
 from shardviz._api.result import Result
 from shardviz._records import json_format, words
 from shardviz._records.finding import Finding
 from shardviz._records.placement import spec_code
+from shardviz._records.remedies import PlanAgain
 from shardviz._records.snapshot import Match, Snapshot
 from shardviz._records.tensor import TensorLayout
 from shardviz._views.layout_page import layout_page
 from shardviz._views.page import Page
 
+if TYPE_CHECKING:
+    from shardviz._model.inspection import Inspection
+
 _SUGGEST_AMONG = 5_000
+
+
+class _OnTheDevices:
+    def __repr__(self) -> str:
+        return "<all that is on the devices>"
+
+
+ON_THE_DEVICES = _OnTheDevices()
+"""Stands for no argument, since None is an object with no tensors."""
 
 
 class Layout(Result, Mapping[str, TensorLayout]):
@@ -28,6 +41,10 @@ class Layout(Result, Mapping[str, TensorLayout]):
     """
 
     __module__ = "shardviz"
+    _COLUMNS = (
+        *("name", "shape", "dtype", "kind", "memory", "mesh", "spec", "shard_shape", "nbytes"),
+        *("shard_nbytes", "copies", "aliases", "note"),
+    )
 
     def __init__(self, snapshot: Snapshot, judged: bool = True) -> None:
         self._snapshot = snapshot
@@ -50,10 +67,6 @@ class Layout(Result, Mapping[str, TensorLayout]):
     def __len__(self) -> int:
         return len(self._snapshot.tensors)
 
-    @cached_property
-    def _memory(self) -> MemoryUse:
-        return memory_use(self._snapshot.tensors)
-
     @property
     def nbytes(self) -> int:
         """The size of one copy of every tensor."""
@@ -65,12 +78,12 @@ class Layout(Result, Mapping[str, TensorLayout]):
         main = self._snapshot.meshes[0].platform if self._snapshot.meshes else ""
         return {
             number if platform == main else f"{platform}:{number}": nbytes
-            for (platform, number), nbytes in sorted(self._memory.devices.items())
+            for (platform, number), nbytes in sorted(memory_of(self._snapshot).devices.items())
         }
 
     @property
     def max_device_nbytes(self) -> int:
-        return self._memory.fullest
+        return memory_of(self._snapshot).fullest
 
     @property
     def planned(self) -> bool:
@@ -79,54 +92,63 @@ class Layout(Result, Mapping[str, TensorLayout]):
 
     @cached_property
     def findings(self) -> list[Finding]:
-        return findings(self._snapshot) if self._judged else []
+        return self._findings_since(None)
+
+    def _findings_since(self, earlier: Snapshot | None) -> list[Finding]:
+        if not self._judged:
+            return []
+        snapshot = self._snapshot
+        if snapshot.is_plan:  # its variable came into being after it did
+            from shardviz._read.variables import variables_for
+
+            snapshot = snapshot.with_variables(variables_for(self))
+        return findings(snapshot, _mesh_that_fits, earlier)
 
     def records(self) -> list[dict[str, Any]]:
-        return [tensor_record(tensor) for tensor in self._snapshot.tensors]
+        return [dict(zip(self._COLUMNS, _record(t), strict=True)) for t in self._snapshot.tensors]
 
-    def _page(self) -> Page:
-        return layout_page(self._snapshot, self.findings)
-
-    def _matching(self, match: Match) -> "Layout":
-        part = Layout(self._snapshot.matching(match))
-        # Judged as part of the whole, since what is wrong with a tensor depends on the others.
-        part.findings = [f for f in self.findings if any(name in part for name in f.names)]
-        return part
+    def _page(self, match: Match | None = None) -> Page:
+        return layout_page(self._snapshot, self.findings, match)
 
     def _formats(self) -> dict[str, Callable[[], str | bytes]]:
         return super()._formats() | {".json": lambda: json_format.dumps(self._snapshot)}
 
 
-def tensor_record(tensor: TensorLayout) -> dict[str, Any]:
+def _mesh_that_fits(plan: Snapshot) -> PlanAgain | None:
+    from shardviz._plan.fitting import mesh_that_fits  # it needs JAX, which a saved layout may not
+
+    return mesh_that_fits(plan)
+
+
+def _record(tensor: TensorLayout) -> tuple[object, ...]:
     placement, mesh = tensor.placement, tensor.placement.mesh
-    return {
-        "name": tensor.name,
-        "shape": tensor.shape,
-        "dtype": tensor.dtype,
-        "kind": tensor.kind,
-        "memory": placement.memory,
-        "mesh": str(mesh) if mesh else "",
-        "spec": spec_code(placement.spec) if mesh and mesh.named else "",
-        "shard_shape": tensor.shard_shape,
-        "nbytes": tensor.nbytes,
-        "shard_nbytes": tensor.shard_nbytes,
-        "copies": tensor.copies,
-        "aliases": tensor.aliases,
-        "note": tensor.note,
-    }
+    return (
+        *(tensor.name, tensor.shape, tensor.dtype, tensor.kind, placement.memory),
+        *(str(mesh) if mesh else "", spec_code(placement.spec) if mesh and mesh.named else ""),
+        *(tensor.shard_shape, tensor.nbytes, tensor.shard_nbytes, tensor.copies),
+        *(tensor.aliases, tensor.note),
+    )
 
 
-def layout(obj: object) -> Layout:
+def layout(obj: object = ON_THE_DEVICES) -> Layout:
     """A snapshot of where the tensors of a model, array or pytree lie. It reads no array data.
+
+    With no argument, it covers every array on the devices, under the caller's variables.
 
     Example:
         sv.layout(model)["lm_head.weight"].shard_shape
     """
-    if isinstance(obj, Layout):
-        return obj
-    from shardviz._model.inspection import snapshot_of
+    return obj if isinstance(obj, Layout) else Layout(look_at(obj).snapshot)
 
-    return Layout(snapshot_of(obj))
+
+def look_at(obj: object) -> "Inspection":
+    from shardviz._model.inspection import inspect, inspect_devices
+    from shardviz._read.variables import variables_for
+
+    if obj is ON_THE_DEVICES:
+        return inspect_devices()
+    inspection = inspect(obj, everything=True)
+    return inspection._replace(snapshot=inspection.snapshot.with_variables(variables_for(obj)))
 
 
 def load(path: str | os.PathLike[str]) -> Layout:

@@ -30,7 +30,7 @@ def plan(
         mesh: Axis sizes, as `{"data": 32, "model": 8}` or "data=32,model=8", or any mesh.
         sharder: By default the mesh's own, or Flax's annotations, or a ParallelSharder that takes
             an axis named "model", "tensor" or "tp" for tensor parallelism, "expert" or "ep" for
-            experts, and "fsdp" or the first other one for FSDP.
+            experts, and "fsdp", "data" or the first other one for FSDP. It leaves "replica" out.
         dtype: Casts floating-point weights, as "bf16" does.
         optimizer: "adam", "sgd" or an optax transformation, which adds gradients and state.
         chip: A name such as "v5e" or "h100", or a size such as "24 GiB", to measure against.
@@ -38,7 +38,7 @@ def plan(
     Example:
         sv.plan("llama-3.1-70b", {"data": 32, "model": 8}, optimizer="adam", chip="v5e")
     """
-    if sharder is None and isinstance(mesh, Mesh):
+    if sharder is None and isinstance(mesh, Mesh) and (mesh._sharder or len(sizes_of(mesh)) == 1):
         sharder = mesh._choose(None)
     sizes = sizes_of(mesh)
     shapes = blueprint(model).cast(dtype)

@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 
 
 class Result(ABC):
-    @abstractmethod
-    def _page(self) -> Page: ...
+    _COLUMNS: tuple[str, ...]
+    """The keys of each record."""
 
     @abstractmethod
-    def _matching(self, match: Match) -> "Result":
-        """The same result, for only the names that match."""
+    def _page(self, match: Match | None = None) -> Page:
+        """With `match`, it has rows for only the names that match. The verdict is the same."""
 
     @property
     @abstractmethod
@@ -57,6 +57,9 @@ class Result(ABC):
             raise FileNotFoundError(f"Can't save {target}: there is no folder {target.parent}.")
         if target.is_dir():
             raise IsADirectoryError(f"Can't save {target}: it is a folder.")
+        # Replacing a file needs no right to write to it, and root has that right in any case.
+        if target.exists() and not (os.access(target, os.W_OK) and target.stat().st_mode & 0o222):
+            raise PermissionError(f"Can't save {target}: it is read-only. Choose another name.")
         data = formats[target.suffix.lower()]()
         encoded = data if isinstance(data, bytes) else data.encode(errors="backslashreplace")
         _write_atomically(target.resolve(), encoded)
@@ -66,7 +69,7 @@ class Result(ABC):
             ".html": lambda: html.document(self._page()),
             ".png": lambda: self._image("png"),
             ".svg": lambda: self._image("svg"),
-            ".csv": lambda: csv_table(self.records()),
+            ".csv": lambda: csv_table(self._COLUMNS, self.records()),
         }
 
     def _image(self, file_format: str) -> bytes:

@@ -3,7 +3,7 @@
 import sys
 from dataclasses import replace
 
-from shardviz._api.layout import Layout
+from shardviz._api.layout import ON_THE_DEVICES, Layout, look_at
 from shardviz._api.result import Result
 from shardviz._records.snapshot import Match
 from shardviz._views import html
@@ -11,29 +11,31 @@ from shardviz._views.page import Page
 from shardviz._views.text import text
 
 
-def show(obj: object, *, match: Match | None = None, title: str | None = None) -> None:
+def show(
+    obj: object = ON_THE_DEVICES, *, match: Match | None = None, title: str | None = None
+) -> None:
     """Draws where every tensor of `obj` lies. Inside `jit`, it draws what the compiler chose.
 
     Args:
-        obj: A torch or Flax model, an array, any pytree of them, or a result of shardviz.
-        match: Keeps the tensors whose name contains this, or fits it as a glob or compiled regex.
+        obj: A torch or Flax model, an optimizer, a cache, an array, any pytree of them, or a result
+            of shardviz. By default, every array on the devices, under the caller's variables.
+        match: Draws rows for only the tensors whose name contains this, or fits it as a glob or
+            compiled regex. The figures and findings are still those of the whole.
         title: Replaces the heading.
     """
 
     def display_result(result: Result) -> None:
-        page = (result if match is None else result._matching(match))._page()
+        page = result._page(match)
         display(page if title is None else replace(page, title=str(title)))
 
     if isinstance(obj, Result):
         display_result(obj)
         return
 
-    from shardviz._model.inspection import inspect
     from shardviz._read.compiled import when_compiled
 
-    found, _, snapshot = inspect(obj, gradients=True)
-    if match is not None:
-        snapshot.matching(match)  # raises now, and not in the midst of compiling
+    found, _, snapshot = look_at(obj)
+    snapshot.matching(match)  # raises now, and not in the midst of compiling
     when_compiled(found, lambda tensors: display_result(Layout(replace(snapshot, tensors=tensors))))
 
 

@@ -1,22 +1,24 @@
 """Trace, and the call that makes one."""
 
+import dataclasses
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
 import jax
 
 from shardviz._analysis.costs import with_estimates
-from shardviz._analysis.findings.traffic import site_of, traffic_findings
+from shardviz._analysis.findings.traffic import traffic_findings
 from shardviz._api.layout import Layout
 from shardviz._api.mesh import Mesh
 from shardviz._api.result import Result
-from shardviz._read.members import is_module
+from shardviz._read.members import is_module, is_torch_module
+from shardviz._read.trees import require_finite
 from shardviz._records.chips import chip_of
 from shardviz._records.communication import Collective, Program
 from shardviz._records.finding import Finding
-from shardviz._records.snapshot import Match, name_pattern
+from shardviz._records.snapshot import Match
 from shardviz._sharders.asking import Sharder
 from shardviz._trace.programs import Request, trace_call
 from shardviz._views.page import Page
@@ -27,6 +29,7 @@ class Trace(Result):
     """What a compiled program moves between devices, and where its activations lie."""
 
     __module__ = "shardviz"
+    _COLUMNS = tuple(each.name for each in dataclasses.fields(Collective))
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -57,19 +60,10 @@ class Trace(Result):
     def records(self) -> list[dict[str, Any]]:
         return [asdict(collective) for collective in self._program.collectives]
 
-    def _page(self) -> Page:
-        return trace_page(self._program, self.findings)
-
-    def _matching(self, match: Match) -> "Trace":
-        program, fits = self._program, name_pattern(match).search
-        collectives = tuple(c for c in program.collectives if fits(site_of(c)))
-        tensors = tuple(tensor for tensor in program.activations.tensors if fits(tensor.name))
-        if not collectives and not tensors:
+    def _page(self, match: Match | None = None) -> Page:
+        if match is not None and not self._program.has_name(match):
             raise ValueError(f"No module or source line of this trace matches {match!r}.")
-        activations = replace(program.activations, tensors=tensors)
-        part = Trace(replace(program, collectives=collectives, activations=activations))
-        part.findings = [finding for finding in self.findings if any(map(fits, finding.names))]
-        return part
+        return trace_page(self._program, self.findings, match)
 
 
 def trace(
@@ -101,6 +95,7 @@ def trace(
     """
     if not callable(fn_or_model) or isinstance(fn_or_model, type):
         raise TypeError(f"trace takes a function or a torch module, not {fn_or_model!r:.60}.")
+    require_finite((args, kwargs), is_torch_module)
     if mesh is None and sharder is not None:
         raise ValueError("sharder= needs mesh= too.")
     has_model = any(

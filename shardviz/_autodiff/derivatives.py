@@ -1,6 +1,7 @@
 """JAX's derivatives, with results that are split as their inputs are."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,10 +10,15 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardviz._analysis.pairing import Parameters
-from shardviz._compat import jax_internals
+from shardviz._compat import flax_internals, jax_internals
 from shardviz._compat.traced_layouts import laid_out_like
 from shardviz._model.inspection import inspect
+from shardviz._read.trees import require_finite
+from shardviz._records.placement import full_spec
 from shardviz._records.types import Tree
+from shardviz._sharders.specs import entries
+
+_FOR_NNX: dict[object, str] = {jax.grad: "grad", jax.value_and_grad: "value_and_grad"}
 
 
 def following_inputs(
@@ -27,8 +33,19 @@ def following_inputs(
 
     @functools.wraps(fun)
     def differentiate(*args: Any, **kwargs: Any) -> Any:
-        result = transformed(*args, **kwargs)
-        inputs = jax.tree.leaves([args[i] for i in jax.tree.leaves(argnums)])
+        chosen = [args[i] for i in jax.tree.leaves(argnums) if i < len(args)]
+        if transform in _FOR_NNX and not options["allow_int"] and _has_nnx_state(args):
+            nnx = sys.modules["flax.nnx"]
+            chosen = [
+                nnx.state(x, nnx.Param) if flax_internals.is_nnx_object(x) else x for x in chosen
+            ]
+            inputs = jax.tree.leaves(chosen)
+            of_nnx = getattr(nnx, _FOR_NNX[transform])(
+                fun, argnums=argnums, has_aux=has_aux, **options
+            )
+            result = of_nnx(*args, **kwargs)
+        else:
+            inputs, result = jax.tree.leaves(chosen), transformed(*args, **kwargs)
 
         def follow(derivatives: Any) -> Any:
             # A Jacobian has the inputs' structure once for each output.
@@ -43,6 +60,17 @@ def following_inputs(
         return (follow(result[0]), result[1]) if has_aux else follow(result)
 
     return differentiate
+
+
+def _has_nnx_state(args: Sequence[Any]) -> bool:
+    """Whether an NNX model among them has keys or counters, which JAX's own transforms refuse."""
+    if "flax.nnx" not in sys.modules:
+        return False
+    models = filter(
+        flax_internals.is_nnx_object, jax.tree.leaves(args, flax_internals.is_nnx_object)
+    )
+    arrays = (leaf for leaf in jax.tree.leaves(list(models)) if hasattr(leaf, "dtype"))
+    return any(not jax.dtypes.issubdtype(array.dtype, jnp.inexact) for array in arrays)
 
 
 def _split_as_input(derivative: jax.Array, x: object) -> jax.Array:
@@ -70,7 +98,9 @@ def _split_as_input(derivative: jax.Array, x: object) -> jax.Array:
 
 def with_leading_dims(sharding: NamedSharding, dims: int) -> NamedSharding:
     """The sharding of an array that has more dimensions in front, which aren't split."""
-    return sharding.update(spec=PartitionSpec(*[None] * dims, *sharding.spec))
+    return sharding.update(
+        spec=PartitionSpec(*[None] * dims, *entries(full_spec(sharding.spec, 0)))
+    )
 
 
 def shardings_like(tree: Tree, params: Any) -> Tree:
@@ -83,6 +113,7 @@ def shardings_like(tree: Tree, params: Any) -> Tree:
         tree: Arrays or shapes, as from `jax.eval_shape(optimizer.init, params)`.
         params: A sharded tree or model.
     """
+    require_finite(tree)
     known = []
     for tensor in inspect(params).found:
         if tensor.layout.placement.mesh is None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -10,11 +11,11 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from shardviz._autodiff.derivatives import with_leading_dims
-from shardviz._model.inspection import snapshot_of
+from shardviz._autodiff.dimensions import inherited_parts
+from shardviz._model.inspection import inspect
+from shardviz._read.jax_arrays import read_array
 from shardviz._records import words
 from shardviz._records.outcome import TRANSFORMS, Outcome
-from shardviz._records.snapshot import Snapshot
-from shardviz._records.tensor import TensorLayout
 from shardviz._records.types import Tree
 from shardviz._runtime.static_values import partition
 
@@ -55,8 +56,19 @@ def measure(function: Callable[..., Any], x: Tree, rest: Tree, jit: bool) -> dic
         "jvp": lambda: run(lambda f, x, tangent: jax.jvp(f, (x,), (tangent,))[1], x, x),
         "vjp": lambda: run(lambda f, x, cotangent: jax.vjp(f, x)[1](cotangent)[0], x, y),
     }
-    source = snapshot_of(x)
-    return {name: _outcome(measurements[name], source) for name in TRANSFORMS}
+    inputs = [
+        read_array("", leaf) if isinstance(leaf, jax.Array) else None for leaf in jax.tree.leaves(x)
+    ]
+    own = [math.prod(tensor.splits) if tensor else 1 for tensor in inputs]
+    inherited = cache(lambda: inherited_parts(lambda x: function(x, *rest), x))
+
+    def has_lost(transform: str, position: int, parts: int) -> bool:
+        """Whether a result's leaf is in fewer parts than the dimensions that it has from `x`."""
+        if transform in ("forward", "vmap", "jvp"):
+            return parts < max(own, default=1) and parts < inherited()[position]
+        return parts < own[position % len(own)]  # a Jacobian has x's leaves once for each result
+
+    return {name: _outcome(measurements[name], partial(has_lost, name)) for name in TRANSFORMS}
 
 
 def _size(tree: Tree) -> int:
@@ -75,27 +87,19 @@ def _batch_of(x: jax.Array) -> jax.Array:
     return jax.device_put(batch, with_leading_dims(sharding, 1))
 
 
-def _outcome(measurement: Callable[[], Any], source: Snapshot) -> Outcome:
+def _outcome(measurement: Callable[[], Any], has_lost: Callable[[int, int], bool]) -> Outcome:
     try:
-        result = snapshot_of(measurement())
+        tree = measurement()
+        found, _, result = inspect(tree)
     except _TooLarge as error:
         return Outcome(reason=str(error), failure="not built")
     except Exception as error:  # whatever JAX raises for a transform that doesn't apply
         first_line = str(error).strip().partition("\n")[0]
         return Outcome(reason=first_line, failure=type(error).__name__)
-    return Outcome(result, tuple(t.name for t in result.tensors if _has_lost(t, source)))
-
-
-def _has_lost(result: TensorLayout, source: Snapshot) -> bool:
-    """Whether a result that still has a split dimension of its input is split less."""
-    own = [t for t in source.tensors if f".{result.name}".endswith(f".{t.name}")]
-    return result.placement.mesh is not None and any(
-        math.prod(result.splits) < math.prod(tensor.splits)
-        and all(
-            n in result.shape
-            for n, parts in zip(tensor.shape, tensor.splits, strict=True)
-            if parts > 1
-        )
-        and len(result.shape) >= len(tensor.shape)
-        for tensor in own or source.tensors
+    positions = {id(leaf): position for position, leaf in enumerate(jax.tree.leaves(tree))}
+    lost = (
+        layout.name
+        for layout, (leaf, *_) in found
+        if layout.placement.mesh and has_lost(positions[id(leaf.value)], math.prod(layout.splits))
     )
+    return Outcome(result, tuple(lost))

@@ -51,6 +51,11 @@ def is_random(op: Op) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags
 
 
+@cache
+def is_elementwise(op: Op) -> bool:
+    return torch.Tag.pointwise in op.tags or op is CAST
+
+
 def is_plain(op: Op) -> bool:
     """Whether it has one result and changes nothing."""
     return len(op._schema.returns) == 1 and not op._schema.is_mutable

@@ -5,6 +5,8 @@ from typing import Any
 
 from jax.sharding import PartitionSpec
 
+_ANNOTATION_KEYS = ("out_sharding", "sharding_names", "sharding")
+
 
 def _is_instance(value: object, module: str, *names: str) -> bool:
     loaded = sys.modules.get(module)
@@ -13,6 +15,11 @@ def _is_instance(value: object, module: str, *names: str) -> bool:
 
 def is_nnx_object(value: object) -> bool:
     return _is_instance(value, "flax.nnx", "Pytree")
+
+
+def is_nnx_module(value: object) -> bool:
+    """False for an optimizer, and for the other objects that are no part of a model."""
+    return _is_instance(value, "flax.nnx", "Module")
 
 
 def is_nnx_variable(value: object) -> bool:
@@ -44,13 +51,20 @@ def set_nnx_value(variable: Any, value: Any) -> None:
 def nnx_annotation(variable: Any) -> tuple[Any, ...] | None:
     """The mesh axes that a variable declares. Flax has kept them under three names."""
     metadata = variable.get_metadata()
-    keys = ("out_sharding", "sharding_names", "sharding")
-    names = next((metadata[key] for key in keys if metadata.get(key) is not None), None)
+    names = next((metadata[key] for key in _ANNOTATION_KEYS if metadata.get(key) is not None), None)
     names = getattr(names, "spec", names)
     if not isinstance(names, tuple | list | PartitionSpec):
         return None
     rules = (*_logical_rules(), *(metadata.get("sharding_rules") or ()))
     return _mesh_axes(names, rules)
+
+
+def annotate_variable(variable: Any, entries: tuple[Any, ...]) -> None:
+    """Replaces an NNX variable's annotation, if it is one and has one."""
+    metadata = variable.get_metadata() if is_nnx_variable(variable) else {}
+    for key in _ANNOTATION_KEYS:
+        if metadata.get(key) is not None:
+            variable.set_metadata(**{**metadata, key: entries})
 
 
 def linen_annotation(box: Any) -> tuple[Any, ...]:

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -79,3 +81,24 @@ def is_being_compiled(array: jax.Array) -> bool:
 def current_trace() -> object:
     """An object that stands for the innermost transform, or for there being none."""
     return core.trace_ctx.trace
+
+
+def under_trace(trace: object) -> AbstractContextManager[object]:
+    """Goes back to what `current_trace` once gave, which must not have finished."""
+    return core.set_current_trace(trace)  # type: ignore[arg-type,return-value,unused-ignore]
+
+
+def started_platforms() -> list[str]:
+    return list(xla_bridge.backends())
+
+
+def buffers(array: Any) -> set[Hashable]:
+    """Identifies an array's memory, which its shards and some of its copies share."""
+    array = getattr(array, "_base_array", array)  # that of a PRNG key
+    try:
+        shards = array._arrays if array.size else []
+        return {(*shard.devices(), shard.unsafe_buffer_pointer()) for shard in shards} or {
+            id(array)
+        }
+    except jax.errors.JaxRuntimeError:  # what was to compute it has failed, as for lack of memory
+        return {id(array)}

@@ -34,3 +34,8 @@ def without_modes() -> Iterator[None]:
     finally:
         for mode in reversed(suspended):
             torch._C._push_on_torch_function_stack(mode)
+
+
+def is_in_custom_forward() -> bool:
+    """Whether an autograd.Function's `forward` is running, which has gradients off too."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

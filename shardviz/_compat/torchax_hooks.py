@@ -102,12 +102,6 @@ def _install(hooks: Hooks) -> None:
         ours = _thread.hooked and is_torchax_tensor(a) and is_torchax_tensor(b)
         (hooks.swap if ours else original)(a, b)
 
-    def has_accelerator(original: Callable[[], bool] = torch.accelerator.is_available) -> bool:
-        # PEFT reads files onto torch's accelerator. torchax poses as one, which no reader knows.
-        posing = _thread.hooked and str(torch.accelerator.current_accelerator()) == "jax"
-        return not posing and original()
-
-    _replace(torch.accelerator, "is_available", has_accelerator)
     _replace(Environment, "dispatch", dispatch)
     _replace(RuntimeProperty, "get_and_rotate_prng_key", draw_key)
     _replace(Tensor, "_elem", property(read, rebind))

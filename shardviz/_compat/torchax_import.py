@@ -1,4 +1,4 @@
-"""Lets torchax 0.0.13 import on torch 2.13 and later.
+"""Lets torchax 0.0.13 import on torch 2.13 and later, and keeps it from breaking CPU torch.
 
 Its tables name aten ops and overloads that torch has removed. While one of its modules runs, and
 only for look-ups made by torchax itself, a missing one gives a placeholder that no dispatch ever
@@ -52,12 +52,23 @@ def _tolerate_removals(owner: Any) -> Iterator[None]:
         owner.__getattr__ = original
 
 
+def _stop_posing_as_an_accelerator() -> None:
+    """torch would send it pinned memory, streams and files to read, none of which it can take."""
+    if (device_module := sys.modules.get("torchax.device_module")) is not None:
+        vars(device_module)["is_available"] = _never
+
+
+def _never() -> bool:
+    return False
+
+
 class _Loader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         from torch._ops import OpOverloadPacket, _OpNamespace
 
         with _tolerate_removals(OpOverloadPacket), _tolerate_removals(_OpNamespace):
             super().exec_module(module)
+        _stop_posing_as_an_accelerator()
 
 
 class _Finder:
@@ -77,5 +88,6 @@ class _Finder:
 
 
 def install() -> None:
+    _stop_posing_as_an_accelerator()  # in case it came first
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())

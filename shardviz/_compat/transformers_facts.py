@@ -9,6 +9,12 @@ def is_model(module: Any) -> bool:
     return loaded is not None and isinstance(module, loaded.PreTrainedModel)
 
 
+def is_cache_or_layer(value: object) -> bool:
+    loaded = sys.modules.get("transformers.cache_utils")
+    names = ("Cache", "CacheLayerMixin", "LinearAttentionCacheLayerMixin")
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, n, ()) for n in names))
+
+
 def tp_plan(model: Any) -> dict[str, str]:
     # The instance's plan, since the config's lacks the prefix, the embedding and the head.
     return {name: str(style) for name, style in (getattr(model, "tp_plan", None) or {}).items()}

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import ipywidgets as widgets
 
 from shardviz._analysis.changes import changes
-from shardviz._analysis.findings import findings
 from shardviz._explorer.chart import Chart
 from shardviz._explorer.settings import FIRST_SHAPE, STRATEGIES, Settings, Subject
 from shardviz._explorer.spec_editor import SpecEditor, dropdown, wrapping
@@ -170,7 +169,8 @@ class Explorer(widgets.VBox):
             self._diff.value = ""
         else:
             before, after = self._pinned, self._snapshot
-            page = diff_page(before, after, changes(before, after), findings(after, before))
+            found = changes(before, after)
+            page = diff_page(before, after, found, self._plan.findings, found)
             self._diff.value = html.fragment(replace(page, title="Since the pinned plan"))
 
     @collector_paused()

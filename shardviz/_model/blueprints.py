@@ -14,6 +14,7 @@ from shardviz._model.inspection import inspect
 from shardviz._model.structure import Structure
 from shardviz._read.members import is_torch
 from shardviz._read.objects import Found
+from shardviz._read.trees import is_finite
 from shardviz._records.dtypes import ITEMSIZES, dtype_name, is_float
 from shardviz._records.placement import META
 from shardviz._records.snapshot import MAX_TENSORS, Snapshot
@@ -61,11 +62,13 @@ def blueprint(model: object) -> Blueprint:
     )
     stored = tuple(map(_as_stored, snapshot.tensors))
     names = _tree_of_names(model, found)
-    return Blueprint(replace(snapshot, tensors=stored), structure, frozenset(frozen), names)
+    return Blueprint(
+        replace(snapshot, tensors=stored, of_object=False), structure, frozenset(frozen), names
+    )
 
 
 def _tree_of_names(model: Tree, found: list[Found]) -> Tree:
-    if any(leaf.slots for tensor in found for leaf in tensor.leaves):
+    if any(leaf.slots for tensor in found for leaf in tensor.leaves) or not is_finite(model):
         return None
     names = {id(leaf.value): tensor.layout.name for tensor in found for leaf in tensor.leaves}
     return jax.tree.map(lambda leaf: names.get(id(leaf), ""), model)

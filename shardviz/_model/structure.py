@@ -22,10 +22,11 @@ class Structure:
     def roles(self) -> dict[str, Role | Follower]:
         return recognise({name: t.shape for name, t in self.by_name.items()}, self.facts)
 
-    def with_tensor(self, tensor: TensorLayout) -> "Structure":
-        """The tensor added, or in place of the one of its name."""
-        others = (other for other in self.tensors if tensor.name not in other.names)
-        return Structure([*others, tensor], self.facts)
+    def with_tensors(self, tensors: Sequence[TensorLayout]) -> "Structure":
+        """These added, or in place of those of their names."""
+        names = {tensor.name for tensor in tensors}
+        others = (other for other in self.tensors if names.isdisjoint(other.names))
+        return Structure([*others, *tensors], self.facts)
 
     def described_tensors(self) -> Sequence[TensorLayout]:
         """The tensors, with their attention heads and the ties that they have lost."""

@@ -15,7 +15,8 @@ _emulating = False
 def ensure_devices(n: int, *, emulate: bool = False) -> list[jax.Device]:
     """Returns `n` accelerators if there are that many, else `n` emulated CPUs, and says which.
 
-    Call it before anything else uses JAX. Calling it again is harmless.
+    Call it before anything else uses JAX. Calling it again is harmless. JAX may have more
+    devices than `n`; it then says how many, and returns the first `n`.
 
     Args:
         n: How many devices are needed.
@@ -32,7 +33,7 @@ def ensure_devices(n: int, *, emulate: bool = False) -> list[jax.Device]:
     accelerators = [device for device in jax.devices() if device.platform != "cpu"]
     kind = accelerators[0].device_kind if accelerators else ""
     if len(accelerators) >= n and not (emulate or _emulating):
-        print(f"Using {words.count(n, f'{kind} device')}.")
+        _report(len(accelerators), f"{kind} device", n)
         return accelerators[:n]
 
     cpus = jax.devices("cpu")
@@ -48,8 +49,16 @@ def ensure_devices(n: int, *, emulate: bool = False) -> list[jax.Device]:
         # New arrays must start beside the mesh, not on the accelerator.
         jax.config.update("jax_default_device", cpus[0])
         beside = f", beside {words.count(len(accelerators), f'idle {kind} device')}"
-    print(f"Using {words.count(n, 'emulated CPU device')}{beside}.")
+    _report(len(cpus), "emulated CPU device", n, beside)
     return cpus[:n]
+
+
+def _report(count: int, noun: str, asked: int, beside: str = "") -> None:
+    more = (
+        f" That is more than the {asked} asked for: fsdp_mesh() takes all of them, and a smaller "
+        "mesh takes the first."
+    )
+    print(f"Using {words.count(count, noun)}{beside}.{more * (count > asked)}")
 
 
 def mesh_devices() -> list[jax.Device]:

@@ -1,5 +1,6 @@
 """Converts between torch tensors and arrays."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from shardviz._compat import torchax_tensors
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax
 from shardviz._place.arrays import Array
+from shardviz._read.objects import Found
 from shardviz._read.torch_tensors import NOTE_ATTRIBUTE
 from shardviz._records.tensor import TensorLayout
 
@@ -54,8 +56,17 @@ def replacement(original: torch.Tensor, array: jax.Array, in_place: bool = False
     return tensor
 
 
-def record_note(tensor: JaxTensor, layout: TensorLayout) -> None:
-    """Keeps the sharder's reason with the tensor, where `show` will find it."""
-    vars(tensor).pop(NOTE_ATTRIBUTE, None)
+def install(
+    tensor: Found, layout: TensorLayout, array: jax.Array, replaced: Mapping[int, torch.Tensor]
+) -> JaxTensor:
+    """The tensor to stand in for a moved one. `replaced` has those moved before, by old id."""
+    owned = [leaf for leaf in tensor.leaves if leaf.slots or leaf.parameter is not None]
+    new = replacement((owned or tensor.leaves)[0].value, array, in_place=bool(owned))
+    # The sharder's reason stays with the tensor, where `show` will find it.
+    vars(new).pop(NOTE_ATTRIBUTE, None)
     if layout.note:
-        vars(tensor)[NOTE_ATTRIBUTE] = (layout.placement, layout.note)
+        vars(new)[NOTE_ATTRIBUTE] = (layout.placement, layout.note)
+    if tensor.parameter is not None and new is not tensor.value:
+        with plain_torch():
+            replaced.get(id(tensor.parameter), tensor.parameter).grad = new
+    return new

@@ -31,6 +31,17 @@ class _Place(NamedTuple):
 
 def training_state(model: Blueprint, optimizer: Any, assignment: Assignment) -> list[TensorLayout]:
     weights = [t for t in model.snapshot.tensors if is_weight(t) and t.name not in model.frozen]
+    if not weights:
+        dtypes = " and ".join(dict.fromkeys(tensor.dtype for tensor in model.snapshot.tensors))
+        why = (
+            "all are frozen"
+            if any(map(is_weight, model.snapshot.tensors))
+            else f"they are {dtypes}"
+        )
+        raise ValueError(
+            f"An optimizer has no weight to train in {model.snapshot.title}: {why}. Plan trainable "
+            "floating-point weights, as with dtype='bf16', or leave optimizer= out."
+        )
     if len(model.snapshot.tensors) + 4 * len(weights) > MAX_TENSORS:
         raise ValueError(f"With an optimizer, this plan is past the {MAX_TENSORS:,} tensor limit.")
 

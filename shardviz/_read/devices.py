@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax
 
 from shardviz._compat import jax_internals
+from shardviz._records.snapshot import DeviceUsage
 from shardviz._records.tensor import TensorLayout
 
 
@@ -23,3 +24,14 @@ def idle_device_count(tensors: Sequence[TensorLayout]) -> int:
         return 0
     devices = jax.devices("cpu" if min(used)[0] == "cpu" else None)
     return len({(device.platform, device.id) for device in devices} - used)
+
+
+def device_usage() -> tuple[DeviceUsage, ...]:
+    """From each of this process's devices that reports its memory, as a CPU doesn't."""
+    devices = jax.local_devices() if jax_internals.backend_started() else []
+    reports = (((device.platform, device.id), device.memory_stats() or {}) for device in devices)
+    return tuple(
+        DeviceUsage(device, int(stats["bytes_in_use"]), int(stats["bytes_limit"]))
+        for device, stats in reports
+        if "bytes_in_use" in stats and stats.get("bytes_limit")
+    )

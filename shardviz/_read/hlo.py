@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import PurePath
 
+from shardviz._read.hlo_flow import WholeWork, is_only_sliced, source_chain, spec_before, work_of
 from shardviz._read.hlo_groups import axes_of, device_groups
-from shardviz._read.hlo_text import Computation, HloModule, Instruction
+from shardviz._read.hlo_text import Computation, Frame, HloModule, Instruction
 from shardviz._records.communication import Collective, Gather
 from shardviz._records.dtypes import ITEMSIZES
-from shardviz._records.placement import DeviceMesh, Spec
+from shardviz._records.placement import DeviceMesh
 
 SCOPE = "shardviz_module_"
 """Followed by a number, since some characters of a module's name would cut a scope short."""
@@ -22,7 +23,6 @@ _CALLS = ("call", "while", "conditional", "fusion", "async-start")
 _CALLEES = re.compile(
     r"(?:to_apply|calls|body|condition|_computations?)=\{?((?:%[\w.\-]+(?:, )?)+)"
 )
-_RESHAPES = ("copy", "reshape", "transpose", "convert", "bitcast", "all-gather")
 _LIBRARY = re.compile(
     r"[/\\](jax|jaxlib|torch|torchax|shardviz|flax|ipykernel|IPython)[/\\]|contextlib"
 )
@@ -44,18 +44,25 @@ def read_collectives(
 ) -> tuple[list[Collective], list[Gather]]:
     program = HloModule(text)
     collectives, gathers = [], []
+    flows: dict[int, WholeWork] = {}
     for computation, instruction, context in _walk(program, program.entry, _Context()):
         collective = _collective(program, computation, instruction, context, mesh, modules)
         if collective.group_size == 1:  # along an axis of one device, nothing moves
             continue
         collectives.append(collective)
         if collective.kind == "all-gather":
-            before = _source_chain(computation, instruction)
+            flow = flows.setdefault(id(computation), WholeWork(computation))
+            before = source_chain(computation, instruction)
             of_input = before[-1].opcode in ("parameter", "get-tuple-element")
-            wasted = _is_only_sliced(computation, instruction) and not collective.note
-            spec = _spec_before(before, len(collective.shape), mesh) if wasted else None
+            spec = work = None
+            if not collective.note and is_only_sliced(computation, instruction):
+                spec = spec_before(before, len(collective.shape), mesh)
+            elif not collective.note and (op := flow.after(instruction)):
+                split = spec_before(before, len(collective.shape), mesh)
+                work = work_of(computation, op, before, collective.shape, split)
             first = list(takewhile(lambda step: step.opcode == "all-gather", before))[-1]
-            gathers.append(Gather(collective, of_input, spec, f"{context.scope}/{first.name}"))
+            chain = f"{context.scope}/{first.name}"
+            gathers.append(Gather(collective, of_input, spec, chain, work))
     return collectives, gathers
 
 
@@ -150,39 +157,13 @@ def _cause(computation: Computation, collective: Instruction) -> Instruction:
     )
 
 
-def _source(frames: list[tuple[str, int]]) -> str:
-    for file, line in frames:
+def _source(frames: list[Frame]) -> str:
+    for file, line, function in frames:
         if "ipykernel_" in file or file.startswith("<ipython"):
-            return f"cell:{line}"
+            name = function.rpartition(".")[2]
+            return (
+                f"line {line} of {f'the cell of {name}()' if name.isidentifier() else 'its cell'}"
+            )
         if not _LIBRARY.search(file):
             return f"{PurePath(file).name}:{line}"
     return ""
-
-
-def _source_chain(computation: Computation, gather: Instruction) -> list[Instruction]:
-    """The gather and what leads to it, back to the first step that computes anything."""
-    chain = [gather]
-    while chain[-1].opcode in (*_RESHAPES, "collective-permute", "slice", "dynamic-slice"):
-        chain.append(computation.operands(chain[-1])[0])
-    return chain
-
-
-def _is_only_sliced(computation: Computation, instruction: Instruction) -> bool:
-    def slices(user: Instruction) -> bool:
-        if user.opcode == "dynamic-slice":  # the partitioner's, and not an index of the user's
-            return "dynamic_slice" not in user.op_name
-        return user.opcode in _RESHAPES[:-1] and _is_only_sliced(computation, user)
-
-    users = computation.users[instruction.name]
-    return bool(users) and all(map(slices, users))
-
-
-def _spec_before(chain: list[Instruction], rank: int, mesh: DeviceMesh) -> Spec:
-    spec: list[tuple[str, ...]] = [()] * rank
-    for step in chain:
-        if step.opcode != "all-gather":
-            break
-        spec[int(step.find(r"dimensions=\{(\d+)"))] += axes_of(
-            device_groups(step.rest, len(mesh)), mesh
-        )
-    return tuple(spec)

@@ -4,11 +4,22 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 _HEADER = re.compile(r"(ENTRY )?%?([\w.\-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%?([\w.\-]+) = (.*?) ([a-z][a-z0-9\-]*)\((.*)")
 _NAME = re.compile(r"%([\w.\-]+(?:#\d+)?)")
 _TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+class CutShort(ValueError):
+    """The text ends before the program does."""
 
 
 @dataclass
@@ -82,18 +93,22 @@ class HloModule:
                 table = self._tables[line]
             elif table is not None and (match := re.match(r"(\d+) (.*)", line)):
                 table[int(match[1])] = match[2]
+        # The entry comes last, and only a computation's end is a line that is just a brace.
+        if not self.entry.root or "\n}" not in text[text.rfind("ENTRY ") :]:
+            raise CutShort
 
-    def frames(self, instruction: Instruction) -> list[tuple[str, int]]:
+    def frames(self, instruction: Instruction) -> list[Frame]:
         """The files and lines that made an instruction, the innermost first."""
         if file := instruction.find(r'source_file="([^"]*)"'):
-            return [(file, int(instruction.find(r"source_line=(\d+)") or 0))]
+            return [Frame(file, int(instruction.find(r"source_line=(\d+)") or 0), "")]
         frames = []
         frame = int(instruction.find(r"stack_frame_id=(\d+)") or 0)
         while frame in self._tables["StackFrames"]:
             location, parent = map(int, re.findall(r"=(\d+)", self._tables["StackFrames"][frame]))
             place = dict(re.findall(r"(\w+)=(\d+)", self._tables["FileLocations"][location]))
             file = self._tables["FileNames"][int(place["file_name_id"])].strip('"')
-            frames.append((file, int(place["line"])))
+            function = self._tables["FunctionNames"][int(place["function_name_id"])].strip('"')
+            frames.append(Frame(file, int(place["line"]), function))
             frame = min(parent, frame) - 1  # parents are printed one too high
         return frames
 

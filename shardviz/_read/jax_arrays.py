@@ -53,12 +53,14 @@ def _describe_dtype(dtype: Any) -> tuple[str, int]:
 @lru_cache(maxsize=1024)
 def read_sharding(sharding: Sharding | None, ndim: int) -> Placement:
     if isinstance(sharding, NamedSharding) and not sharding.mesh.empty:
-        if any(entry is PartitionSpec.UNCONSTRAINED for entry in sharding.spec):
+        entries: tuple[tuple[object, ...], ...] = full_spec(sharding.spec, ndim)[:ndim]
+        if (PartitionSpec.UNCONSTRAINED,) in entries:
             return UNKNOWN
-        spec = tuple(tuple(map(str, axes)) for axes in full_spec(sharding.spec, ndim)[:ndim])
+        spec = tuple(tuple(map(str, axes)) for axes in entries)
+        unreduced = tuple(str(a) for a in sharding.mesh.axis_names if a in sharding.spec.unreduced)
         concrete = isinstance(sharding.mesh, Mesh)
         memory = _memory(sharding, sharding.mesh.devices.flat[0]) if concrete else "device"
-        return Placement(read_mesh(sharding.mesh), spec, memory)
+        return Placement(read_mesh(sharding.mesh), spec, memory, unreduced)
     if not isinstance(sharding, Sharding) or isinstance(sharding, NamedSharding):
         return META
     devices = jax_internals.device_order(sharding)

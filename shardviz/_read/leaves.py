@@ -9,8 +9,16 @@ from typing import Any
 
 import jax
 
-from shardviz._compat import flax_internals
-from shardviz._read.members import Member, Slot, is_module, is_tensor, is_torch_module
+from shardviz._compat import flax_internals, transformers_facts
+from shardviz._read import trees
+from shardviz._read.members import (
+    Member,
+    Slot,
+    is_module,
+    is_tensor,
+    is_torch_module,
+    is_torch_optimizer,
+)
 from shardviz._records.snapshot import MAX_TENSORS
 
 Modules = dict[str, Any]
@@ -20,10 +28,16 @@ _ATOMS = (str, bytes, int, float, complex, type(None), type, Iterator)
 _MAX_VISITS = 20 * MAX_TENSORS
 
 
-def leaves(obj: object, modules: Modules | None = None) -> list[Member]:
+def leaves(
+    obj: object, modules: Modules | None = None, optimizers: bool = False, cautious: bool = False
+) -> list[Member]:
     """Every tensor under every name that reaches it, in model order.
 
-    The modules met on the way are added to `modules`.
+    Args:
+        obj: Anything.
+        modules: Gets the modules that are met on the way.
+        optimizers: Whether to read a torch optimizer's state.
+        cautious: Opens only what `is_readable`, since the user hasn't asked for this object.
     """
     found: list[Member] = []
     # The stack is explicit, so that depth is no limit; `ancestors` breaks reference cycles.
@@ -42,14 +56,28 @@ def leaves(obj: object, modules: Modules | None = None) -> list[Member]:
             if len(found) > MAX_TENSORS:
                 break
         else:
+            if cautious and not is_readable(member.value):
+                continue
             if modules is not None and is_module(member.value):
                 modules[member.name] = member.value
             ancestors.add(id(member.value))
-            stack.append((member.value, iter(_children(member, modules))))
+            stack.append((member.value, iter(_children(member, modules, optimizers))))
     raise ValueError(
         f"This {type(obj).__name__} is too large: the limit is {MAX_TENSORS:,} tensors, among "
         f"{_MAX_VISITS:,} values in all. Pass a part of it, such as one block of layers."
     )
+
+
+def is_readable(value: object) -> bool:
+    """Whether `leaves` finds the tensors in it, and without loading or computing anything."""
+    cls = type(value)
+    if issubclass(cls, _ATOMS):
+        return False
+    if issubclass(cls, dict | list | tuple | SimpleNamespace) or dataclasses.is_dataclass(cls):
+        return True
+    if is_tensor(value) or is_module(value) or is_torch_optimizer(value):
+        return True
+    return transformers_facts.is_cache_or_layer(value) or trees.children(value) is not None
 
 
 @cache
@@ -60,10 +88,19 @@ def _torch_modules() -> ModuleType:
     return torch_modules
 
 
-def _children(member: Member, modules: Modules | None) -> Iterable[Member]:
+def _children(member: Member, modules: Modules | None, optimizers: bool) -> Iterable[Member]:
     value = member.value
     if is_torch_module(value):
         return _torch_modules().children(member, lambda inner: leaves(inner, modules))
+    if optimizers and is_torch_optimizer(value):
+        from shardviz._read import torch_optimizers
+
+        return torch_optimizers.children(member)
+    if transformers_facts.is_cache_or_layer(value):
+        cache = member._replace(kind="cache")
+        return (
+            cache.child(key, item, (Slot(vars(value), key),)) for key, item in vars(value).items()
+        )
     if flax_internals.is_nnx_variable(value):
         is_parameter = isinstance(value, sys.modules["flax.nnx"].Param)
         return [
@@ -111,9 +148,7 @@ def _container_children(member: Member) -> Iterable[Member]:
 
 def _fields(value: object) -> Iterable[tuple[object, object]]:
     """The parts of a registered pytree node, a dataclass or a namespace."""
-    is_root = iter([True])
-    parts, _ = jax.tree_util.tree_flatten_with_path(value, lambda _: not next(is_root, False))
-    if not parts or parts[0][0]:
+    if (parts := trees.children(value)) is not None:
         return ((jax.tree_util.keystr(path, simple=True), part) for path, part in parts)
     if dataclasses.is_dataclass(value):
         return ((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value))

@@ -36,6 +36,8 @@ class Member(NamedTuple):
     """The entries of the PartitionSpec that Flax declares for it."""
     state_prefix: str = ""
     """In an optimizer's state, the part of the name that comes before the parameter's."""
+    parameter: Any = None
+    """For a `.grad`, the torch parameter that has it."""
 
     def child(self, key: object, value: object, slots: tuple[Slot, ...] = ()) -> "Member":
         name = f"{self.name}.{key}" if self.name else str(key)
@@ -58,3 +60,8 @@ def is_tensor(value: object) -> bool:
 
 def is_module(value: object) -> bool:
     return is_torch_module(value) or flax_internals.is_nnx_object(value)
+
+
+def is_torch_optimizer(value: object) -> bool:
+    loaded = sys.modules.get("torch.optim")
+    return loaded is not None and isinstance(value, loaded.Optimizer)

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from shardviz._read.jax_arrays import read_array
-from shardviz._read.leaves import Modules, leaves
+from shardviz._read.leaves import leaves
 from shardviz._read.members import Member, is_torch
 from shardviz._records.placement import full_spec
 from shardviz._records.tensor import TensorLayout
@@ -29,10 +29,28 @@ class Found(NamedTuple):
         value: Any = self.value
         return value.jax() if hasattr(value, "jax") else value
 
+    @property
+    def is_view(self) -> bool:
+        """True for a torchax View, which has no array until it is asked for one."""
+        return hasattr(self.value, "source_jax")
 
-def find(obj: object, modules: Modules | None = None, gradients: bool = False) -> list[Found]:
-    """The distinct tensors of an object, in model order. Its modules are added to `modules`."""
-    groups = _tied_groups(_uniquely_named(leaves(obj, modules)))
+    @property
+    def sharding(self) -> Any:
+        return (self.value.source_jax() if self.is_view else self.array).sharding
+
+    @property
+    def parameter(self) -> Any:
+        """For a `.grad`, the torch parameter that has it."""
+        return self.leaves[0].parameter
+
+
+def find(obj: object) -> list[Found]:
+    """The distinct tensors of an object, in model order."""
+    return found_among(leaves(obj))
+
+
+def found_among(members: list[Member], gradients: bool = False) -> list[Found]:
+    groups = _tied_groups(_uniquely_named(members))
     if gradients:
         groups += _gradients(groups)
     return [Found(_layout(group), group) for group in groups]
@@ -41,7 +59,7 @@ def find(obj: object, modules: Modules | None = None, gradients: bool = False) -
 def _gradients(groups: list[list[Member]]) -> list[list[Member]]:
     firsts = (group[0] for group in groups)
     return [
-        [Member(f"{first.name}.grad", first.value.grad, "gradient")]
+        [Member(f"{first.name}.grad", first.value.grad, "gradient", parameter=first.value)]
         for first in firsts
         if first.kind == "parameter" and is_torch(first.value)
         if first.value.is_leaf and first.value.grad is not None

@@ -13,7 +13,7 @@ from shardviz._compat import torch_internals, torchax_tensors
 from shardviz._compat.torchax_tensors import is_torchax_tensor, is_torchax_view
 from shardviz._read.jax_arrays import read_array, with_axis_names
 from shardviz._records import words
-from shardviz._records.placement import HOST, META, Placement
+from shardviz._records.placement import HOST, META, UNKNOWN, Placement
 from shardviz._records.tensor import TensorLayout
 from shardviz._records.types import Kind
 
@@ -36,11 +36,25 @@ def read_tensor(name: str, tensor: torch.Tensor, kind: Kind = "") -> TensorLayou
     dtype = str(tensor.dtype).removeprefix("torch.")
     if torch.nn.parameter.is_lazy(tensor):
         return TensorLayout(name, (0,), dtype, 0, META, kind=kind, note="lazy, not yet run")
+    if _is_wrapper(tensor):
+        note = f"a {type(tensor).__name__}, which keeps its data in a way of its own"
+        shape = tuple(tensor.shape)
+        return TensorLayout(
+            name, shape, dtype, tensor.dtype.itemsize, UNKNOWN, kind=kind, note=note
+        )
     placement = {"cpu": HOST, "meta": META}.get(tensor.device.type) or Placement.of_holders(
         np.full((1,) * (tensor.ndim + 1), tensor.device.index or 0), tensor.device.type
     )
     shape = tuple(tensor.shape)
     return TensorLayout(name, shape, dtype, tensor.dtype.itemsize, placement, kind=kind)
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass whose `device` says nothing about where its data lies."""
+    cls = type(tensor)
+    if cls in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def identity(tensor: torch.Tensor, in_module: bool) -> Hashable:

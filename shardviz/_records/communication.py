@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from shardviz._records.chips import Chip
 from shardviz._records.placement import DeviceMesh, Spec
-from shardviz._records.snapshot import Snapshot
+from shardviz._records.snapshot import Match, Snapshot, name_pattern
+from shardviz._records.types import Shape
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,28 @@ class Collective:
     """What about it couldn't be read."""
 
     @property
+    def site(self) -> str:
+        """What caused it, as nearly as is known."""
+        return self.module or self.source or "unattributed"
+
+    @property
     def total_nbytes(self) -> int:
         """Over all its runs. A loop of unknown length counts once."""
         return self.nbytes * (1 if self.count is None else self.count)
+
+
+@dataclass(frozen=True)
+class Work:
+    """An op that gets a whole array, on every device, though its result is split again."""
+
+    op: str
+    shape: Shape
+    spec: Spec
+    """How the array was split before."""
+    along: tuple[int, ...] | None
+    """The dimensions that the op needs whole, if they are known."""
+    is_custom: bool = False
+    """True for a call out of the compiler's sight."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +66,7 @@ class Gather:
     """If its result is only sliced up again, the spec that it had before."""
     chain: str
     """Equal for gathers of one tensor over one axis after another."""
+    work: Work | None = None
 
 
 @dataclass(frozen=True)
@@ -62,3 +83,10 @@ class Program:
     """Beside the parameters that they belong to."""
     attention_modules: tuple[str, ...] = ()
     chip: Chip | None = None
+    model: Snapshot | None = None
+    """The tensors of the module that was traced, as they were taken to lie."""
+
+    def has_name(self, match: Match) -> bool:
+        sites = (collective.site for collective in self.collectives)
+        names = (tensor.name for tensor in self.activations.tensors)
+        return any(map(name_pattern(match).search, (*sites, *names)))

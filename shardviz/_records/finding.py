@@ -22,7 +22,7 @@ class Finding:
     """What it costs; the message says how."""
     message: str
     fix: str
-    """Python to paste. It calls what was shown `model`, and its `shardviz.Mesh` `mesh`."""
+    """Python to paste, or nothing if no code can mend it."""
     headline: str = field(default="", kw_only=True, compare=False)
     """The message's first sentence, which a view sets in bold."""
     detail: str = field(default="", kw_only=True, compare=False)
@@ -38,7 +38,7 @@ class Finding:
         nbytes: int,
         headline: str,
         detail: str,
-        remedy: Remedy,
+        remedy: Remedy | None,
     ) -> Self:
         """A finding whose `fix` is still to be written."""
         message = f"{headline} {detail}"
@@ -56,7 +56,7 @@ class Finding:
 
     def __str__(self) -> str:
         message, fix = map(words.printable, (self.message, self.fix))
-        return f"{self.severity} [{self.code}] {message}\n    Fix: {fix}"
+        return f"{self.severity} [{self.code}] {message}" + (fix and f"\n    Fix: {fix}")
 
     def __repr__(self) -> str:
         return f"<{self.severity} {self.code}: {words.count(len(self.names), 'tensor')}>"

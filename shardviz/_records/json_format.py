@@ -96,14 +96,14 @@ def _check(snapshot: Snapshot, meshes: list[DeviceMesh], placements: list[Placem
         filled = math.prod(mesh.sizes.values()) == len(mesh) == len(set(mesh.ids))
         _require(filled, f"the devices of meshes[{i}] don't fill its axes once each")
     for i, placement in enumerate(placements):
-        used = [axis for axes in placement.spec for axis in axes]
+        used = [axis for axes in (*placement.spec, placement.unreduced) for axis in axes]
         if placement.mesh:
             valid = len(set(used) & placement.mesh.sizes.keys()) == len(used)
         else:
-            valid = not placement.spec and placement.memory in OFF_DEVICE
+            valid = not placement.spec and not used and placement.memory in OFF_DEVICE
         _require(valid, f"placements[{i}] doesn't fit its mesh")
     _require(not snapshot.chip or snapshot.chip.memory > 0, "its chip has no memory")
-    _require(bool(snapshot.tensors), "it has no tensors")
+    _require(all(usage.limit for usage in snapshot.usage), "a device has no memory")
     names = sum(len(tensor.names) for tensor in snapshot.tensors)
     _require(len(snapshot.by_name) == names, "a tensor's name occurs twice")
     for tensor in snapshot.tensors:

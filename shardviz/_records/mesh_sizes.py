@@ -11,6 +11,8 @@ from shardviz._records.placement import MAX_DEVICES, MAX_RANK
 _AXIS = re.compile(r"""["']?([^\W\d][\w-]*)["']?\s*[=:]\s*([0-9]{1,18})""")
 _SEPARATOR = re.compile(r"\s*[,;×*]\s*|\s+x\s+(?![=:\s])|\s+|$", re.IGNORECASE)
 _USES = {"model": "tensor", "tensor": "tensor", "tp": "tensor", "expert": "expert", "ep": "expert"}
+_FOR_FSDP = ("fsdp", "dp_shard", "shard", "data", "dp", "batch")
+_FOR_COPIES = re.compile(r"replica|^ddp$|^dcn$|^slices?$", re.IGNORECASE)
 
 
 def axis_sizes(mesh: Any) -> dict[str, int]:
@@ -49,7 +51,12 @@ def _parse(text: str) -> dict[str, int]:
 
 def axis_uses(sizes: Mapping[str, int]) -> dict[str, str]:
     """The axes that their names suggest for "fsdp", "tensor" and "expert"."""
+
+    def rank(axis: str) -> int:
+        return _FOR_FSDP.index(axis.lower()) if axis.lower() in _FOR_FSDP else len(_FOR_FSDP)
+
     uses: dict[str, str] = {}
-    for axis in sorted(sizes, key=lambda axis: axis.lower() != "fsdp"):
-        uses.setdefault(_USES.get(axis.lower(), "fsdp"), axis)
+    for axis in sorted(sizes, key=rank):
+        if not _FOR_COPIES.search(axis):
+            uses.setdefault(_USES.get(axis.lower(), "fsdp"), axis)
     return uses

@@ -31,7 +31,9 @@ def full_spec(entries: Iterable[Any], ndim: int) -> Spec:
     """The entries of a PartitionSpec, padded to one tuple of axes for each dimension."""
     spec = tuple(
         () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
-        for entry in entries
+        for entry in getattr(
+            entries, "partitions", entries
+        )  # one with unreduced axes won't iterate
     )
     return spec + ((),) * (ndim - len(spec))
 
@@ -102,6 +104,8 @@ class Placement:
     spec: Spec = ()
     memory: str = "device"
     """With a mesh, "device" or a kind of host memory. Without one, a key of OFF_DEVICE."""
+    unreduced: tuple[str, ...] = ()
+    """The axes along which devices hold terms of a sum that is still to be taken, not copies."""
 
     @classmethod
     def of_holders(
@@ -117,7 +121,7 @@ class Placement:
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.mesh, self.spec, self.memory))
+        return hash((self.mesh, self.spec, self.memory, self.unreduced))
 
     def __hash__(self) -> int:
         return self._hash
@@ -152,7 +156,8 @@ class Placement:
         """Equal for two placements that put the same data on the same devices."""
         if self.mesh is None:
             return (self.memory,)
-        return (self.memory, self.mesh.platform, self.splits, self.holders.tobytes())
+        terms = math.prod(self.mesh.sizes[axis] for axis in self.unreduced)
+        return (self.memory, self.mesh.platform, self.splits, self.holders.tobytes(), terms)
 
     def lies_as(self, other: Placement) -> bool:
         """Like equal locations, but a planned mesh, which has no platform, matches any."""
@@ -169,6 +174,7 @@ class Placement:
             where = f"{spec_code(self.spec)} on {self.mesh}"
         else:
             where = f"{' × '.join(map(str, self.splits)) or 1} tiles on {self.mesh}"
+        where += f", to be summed over {'·'.join(self.unreduced)}" if self.unreduced else ""
         return where if self.memory == "device" else f"{where}, in {self.memory} memory"
 
 
@@ -176,7 +182,7 @@ OFF_DEVICE = {
     "host": "on the host",
     "meta": "a shape with no data",
     "deleted": "deleted",
-    "unknown": "not known until compiled",
+    "unknown": "unknown",
     "local": "one device's part",
 }
 HOST, META, DELETED, UNKNOWN, LOCAL = (Placement(memory=memory) for memory in OFF_DEVICE)

@@ -1,43 +1,26 @@
-"""What to do about a finding. `_analysis/fixes.py` turns each into code."""
+"""What to do about a finding. `_analysis/fixes` turns each into code."""
 
 from dataclasses import dataclass
 
 from shardviz._records.placement import Spec
-from shardviz._records.types import Kind
 
+Specs = tuple[tuple[str, Spec], ...]
 Uses = tuple[tuple[str, str], ...]
 """The axis for each of "fsdp", "tensor" and "expert", as a ParallelSharder takes them."""
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Put the finding's tensors on the mesh."""
+    """Put the finding's tensors on the mesh, as others like them lie."""
 
 
 @dataclass(frozen=True)
 class Respec:
     """Give these tensors these specs."""
 
-    specs: tuple[tuple[str, Spec], ...]
-
-
-@dataclass(frozen=True)
-class UseStrategy:
-    """Shard the model with a ParallelSharder."""
-
-    uses: Uses
-
-
-@dataclass(frozen=True)
-class FollowAnnotations:
-    """Lay the finding's tensors out as Flax declares."""
-
-
-@dataclass(frozen=True)
-class FollowParameters:
-    """Lay the finding's tensors out as their parameters are."""
-
-    kind: Kind
+    specs: Specs
+    annotate: bool = False
+    """Whether Flax's annotations are to say the same."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +39,20 @@ class Initialize:
 
 
 @dataclass(frozen=True)
+class ClearOutputs:
+    """Empty the notebook's `Out`."""
+
+
+@dataclass(frozen=True)
 class PlanAgain:
     sizes: tuple[tuple[str, int], ...]
+    uses: Uses
+
+
+@dataclass(frozen=True)
+class UseStrategy:
+    """Shard a traced model with a ParallelSharder."""
+
     uses: Uses
 
 
@@ -68,29 +63,37 @@ class KeepBatchSplit:
 
 @dataclass(frozen=True)
 class Constrain:
-    """Hold a value inside a function to this spec."""
+    """Hold the array at a line of a traced function to this spec."""
 
     spec: Spec
+    source: str
 
 
 @dataclass(frozen=True)
-class SplitDerivatives:
-    """Differentiate with shardviz's transforms in place of JAX's."""
+class MapOverShards:
+    """Run the op at a line of a traced function on each shard of this spec."""
 
-    traced: bool
+    spec: Spec
+    op: str
+    source: str
+    is_sure: bool
+    """False if the op is not known, and may need more than its own shard."""
 
 
-Remedy = (
-    Shard
-    | Respec
-    | UseStrategy
-    | FollowAnnotations
-    | FollowParameters
-    | Retie
-    | UseResult
-    | Initialize
-    | PlanAgain
-    | KeepBatchSplit
-    | Constrain
-    | SplitDerivatives
+@dataclass(frozen=True)
+class SplitGradients:
+    """Trace with `sv.grad` in place of `jax.grad`."""
+
+
+@dataclass(frozen=True)
+class SplitResult:
+    """Split a function's result like its input, or its derivative by our transform so named."""
+
+    transform: str
+
+
+LayoutRemedy = Shard | Respec | Retie | UseResult | Initialize | ClearOutputs | PlanAgain
+ProgramRemedy = (
+    UseStrategy | KeepBatchSplit | Constrain | MapOverShards | SplitGradients | SplitResult
 )
+Remedy = LayoutRemedy | ProgramRemedy

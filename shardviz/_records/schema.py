@@ -10,12 +10,13 @@ from typing import Any, NotRequired, TypedDict, cast
 
 from shardviz._records.chips import CHIPS, Chip
 from shardviz._records.placement import DeviceMesh, Placement
-from shardviz._records.snapshot import Snapshot
+from shardviz._records.snapshot import DeviceUsage, Snapshot
 from shardviz._records.tensor import Heads, TensorLayout
 from shardviz._records.types import Kind
 
 FORMAT = "shardviz-layout"
-VERSION = 1
+VERSION = 2
+"""Version 2 only adds optional fields, so a layout that has none of them is written as 1."""
 
 
 class SavedMesh(TypedDict):
@@ -29,6 +30,7 @@ class SavedPlacement(TypedDict, total=False):
     mesh: int | None
     spec: tuple[tuple[str, ...], ...]
     memory: str
+    unreduced: tuple[str, ...]  # since version 2
 
 
 class SavedHeads(TypedDict):
@@ -59,6 +61,13 @@ class SavedChip(TypedDict):
     link: NotRequired[int]
 
 
+class SavedUsage(TypedDict):
+    platform: str
+    id: int
+    used: int
+    limit: int
+
+
 class SavedLayout(TypedDict):
     format: str
     version: int
@@ -70,6 +79,7 @@ class SavedLayout(TypedDict):
     idle_devices: NotRequired[int]
     torch: NotRequired[bool]
     chip: NotRequired[SavedChip | None]
+    usage: NotRequired[tuple[SavedUsage, ...]]  # since version 2
 
 
 def _unless_usual(**fields: tuple[object, object]) -> dict[str, Any]:
@@ -82,12 +92,16 @@ def to_saved(snapshot: Snapshot) -> Mapping[str, Any]:
     placements = {p: i for i, p in enumerate(snapshot.by_placement)}
     meshes = {m: i for i, m in enumerate(dict.fromkeys(p.mesh for p in placements if p.mesh))}
     chip = snapshot.chip
+    usage = [
+        {"platform": platform, "id": number, "used": used, "limit": limit}
+        for (platform, number), used, limit in snapshot.usage
+    ]
     saved_chip = chip and {"name": chip.name, "memory": chip.memory} | _unless_usual(
         link=(chip.link, 0)
     )
     return {
         "format": FORMAT,
-        "version": VERSION,
+        "version": VERSION if usage or any(p.unreduced for p in placements) else 1,
         "meshes": [
             {"axes": mesh.axes, "ids": list(mesh.ids)}
             | _unless_usual(platform=(mesh.platform, ""), named=(mesh.named, True))
@@ -98,6 +112,7 @@ def to_saved(snapshot: Snapshot) -> Mapping[str, Any]:
                 mesh=(p.mesh and meshes[p.mesh], None),
                 spec=(p.spec, ()),
                 memory=(p.memory, "device"),
+                unreduced=(p.unreduced, ()),
             )
             for p in placements
         ],
@@ -108,6 +123,7 @@ def to_saved(snapshot: Snapshot) -> Mapping[str, Any]:
         idle_devices=(snapshot.idle_devices, 0),
         torch=(snapshot.torch, False),
         chip=(saved_chip, None),
+        usage=(usage, []),
     )
 
 
@@ -145,6 +161,7 @@ def placement_from(saved: SavedPlacement, meshes: list[DeviceMesh]) -> Placement
         mesh=None if position is None else meshes[position],
         spec=saved.get("spec", ()),
         memory=saved.get("memory", "device"),
+        unreduced=saved.get("unreduced", ()),
     )
 
 
@@ -157,6 +174,10 @@ def snapshot_from(saved: SavedLayout, placements: list[Placement]) -> Snapshot:
         idle_devices=saved.get("idle_devices", 0),
         torch=saved.get("torch", False),
         chip=_chip_from(chip) if chip else None,
+        usage=tuple(
+            DeviceUsage((each["platform"], each["id"]), each["used"], each["limit"])
+            for each in saved.get("usage", ())
+        ),
     )
 
 

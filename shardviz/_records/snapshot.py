@@ -5,13 +5,14 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from shardviz._records import words
 from shardviz._records.chips import Chip
-from shardviz._records.placement import DeviceMesh, Placement
+from shardviz._records.placement import Device, DeviceMesh, Placement
 from shardviz._records.tensor import TensorLayout
 
 MAX_TENSORS = 300_000
@@ -20,16 +21,54 @@ Match = str | re.Pattern[str]
 
 
 @dataclass(frozen=True)
+class Variable:
+    """What the user's code calls an object, or the part of it whose names start with `prefix`."""
+
+    prefix: str
+    code: str
+    meaning: str = ""
+    """What to tell the user, if the name is only a custom."""
+    is_assignable: bool = True
+
+    def own_name(self, name: str) -> str:
+        """A tensor's name, if this variable is shown alone."""
+        return name[len(self.prefix) + 1 :] or "tensor" if self.prefix else name
+
+
+class DeviceUsage(NamedTuple):
+    """What a device itself reports."""
+
+    device: Device
+    used: int
+    limit: int
+
+
+@dataclass(frozen=True)
 class Snapshot:
     title: str
     tensors: tuple[TensorLayout, ...]
     hidden: int = 0
-    """How many more tensors the object has, which a `match` left out."""
+    """How many more tensors the object has, which a file of version 1 may have left out."""
     idle_devices: int = 0
     """How many devices stand empty, when nothing spans more than one."""
     torch: bool = False
     chip: Chip | None = None
     """What a plan is measured against."""
+    usage: tuple[DeviceUsage, ...] = ()
+    of_object: bool = field(default=False, compare=False)
+    """True if it was read from an object in this program, and not planned or loaded."""
+    variables: tuple[Variable, ...] = field(default=(), compare=False)
+    """For writing fixes. They are not saved, since they mean nothing in another program."""
+
+    @cached_property
+    def memo(self) -> dict[str, Any]:
+        """What analyses have worked out about it."""
+        return {}
+
+    @property
+    def is_plan(self) -> bool:
+        """True if it has shapes alone, and is not a tree of shapes that the user holds."""
+        return not self.of_object and any(tensor.abstract for tensor in self.tensors)
 
     @cached_property
     def by_name(self) -> dict[str, TensorLayout]:
@@ -42,6 +81,11 @@ class Snapshot:
         for tensor in self.tensors:
             groups.setdefault(tensor.placement, []).append(tensor)
         return groups
+
+    def with_variables(self, variables: tuple[Variable, ...]) -> Snapshot:
+        named = replace(self, variables=variables)
+        vars(named).update({key: value for key, value in vars(self).items() if key != "variables"})
+        return named  # with all that was worked out about it
 
     def where(self, test: Callable[[Placement], bool]) -> list[TensorLayout]:
         return [
@@ -61,13 +105,15 @@ class Snapshot:
                 held[placement.mesh] += sum(tensor.nbytes for tensor in group)
         return sorted(held, key=lambda mesh: (len(mesh) == 1, not mesh.named, -held[mesh]))
 
-    def matching(self, match: Match) -> Snapshot:
+    def matching(self, match: Match | None) -> Sequence[TensorLayout]:
+        if match is None:
+            return self.tensors
         pattern = name_pattern(match)
-        kept = tuple(t for t in self.tensors if any(map(pattern.search, t.names)))
+        kept = [tensor for tensor in self.tensors if any(map(pattern.search, tensor.names))]
         if not kept:
             names = words.some([repr(tensor.name) for tensor in self.tensors])
             raise ValueError(f"No tensor's name matches {match!r}. The names are {names}.")
-        return replace(self, tensors=kept, hidden=self.hidden + len(self.tensors) - len(kept))
+        return kept
 
 
 def name_pattern(match: Match) -> re.Pattern[str]:
@@ -77,3 +123,18 @@ def name_pattern(match: Match) -> re.Pattern[str]:
     if not isinstance(match, str):
         raise TypeError(f"match takes a string or a compiled regex, not {type(match).__name__}.")
     return re.compile(f"{re.escape(match)}|^{fnmatch.translate(match)}", re.IGNORECASE)
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+Item = TypeVar("Item", bound=Named)
+
+
+def matching(items: Sequence[Item], match: Match | None) -> Sequence[Item]:
+    if match is None:
+        return items
+    pattern = name_pattern(match)
+    return [item for item in items if pattern.search(item.name)]

@@ -13,6 +13,9 @@ from shardviz._records import words
 from shardviz._records.placement import Placement, Spec
 from shardviz._records.types import Kind, Shape
 
+_TINY_VECTOR_BYTES = 2**16
+_TINY_BYTES = 2**8
+
 
 @lru_cache(maxsize=1024)  # a model has many tensors and few shapes
 def _divided(shape: Shape, splits: tuple[int, ...]) -> Shape:
@@ -83,6 +86,14 @@ class TensorLayout:
     @property
     def shard_nbytes(self) -> int:
         return math.prod(self.shard_shape) * self.itemsize
+
+    @property
+    def is_tiny(self) -> bool:
+        """True for a norm, a bias or a counter, which costs nothing wherever it lies."""
+        nbytes = self.nbytes
+        if nbytes <= _TINY_BYTES or nbytes > _TINY_VECTOR_BYTES:
+            return nbytes <= _TINY_BYTES
+        return sum(size > 1 for size in self.shape) <= 1
 
     @property
     def device_share(self) -> int:

@@ -16,9 +16,13 @@ Kind = Literal[
     "gradient",
     "optimizer state",
     "master copy",
+    "cache",
+    "old output",  # only the notebook's `Out` holds it
+    "unreached",  # no variable does
 ]
 """What a tensor is to its model."""
 
 TRAINING_KINDS: tuple[Kind, ...] = ("gradient", "optimizer state", "master copy")
 """What training keeps for each parameter."""
 UNTRAINED_KINDS: tuple[Kind, ...] = ("buffer", "attribute")
+LOOSE_KINDS: tuple[Kind, ...] = ("old output", "unreached")

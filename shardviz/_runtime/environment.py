@@ -52,5 +52,6 @@ def running_torch(key: Key | None = None) -> Iterator[None]:
         torchax_state.random_keys(key),
         _mended_torchax(),
         torch.set_grad_enabled(key is not None or torch.is_grad_enabled()),
+        no_grad.within_transform() if key is not None else contextlib.nullcontext(),
     ):
         yield

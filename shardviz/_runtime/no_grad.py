@@ -12,11 +12,13 @@ from typing import Any
 import jax
 import torch
 
-from shardviz._compat import jax_internals
+from shardviz._compat import jax_internals, torch_modes
 
 
 class _Thread(threading.local):
     entered_under: object = None
+    transform: object = None
+    """The innermost one that began with gradients on."""
 
 
 _thread = _Thread()
@@ -31,8 +33,12 @@ def switch(enabled: bool) -> None:
 
 
 def is_active() -> bool:
-    # Not is_grad_enabled() alone, which is also false in an autograd.Function's forward.
-    return _thread.entered_under is jax_internals.current_trace() and not torch.is_grad_enabled()
+    if torch.is_grad_enabled():
+        return False
+    trace = jax_internals.current_trace()
+    # No mode sees inference_mode being entered, or a no_grad inside one of torch's own functions.
+    unseen = _thread.transform is trace and not torch_modes.is_in_custom_forward()
+    return unseen or _thread.entered_under is trace
 
 
 def stopped(value: Any) -> Any:
@@ -48,3 +54,13 @@ def restored() -> Iterator[None]:
         yield
     finally:
         _thread.entered_under = before
+
+
+@contextlib.contextmanager
+def within_transform() -> Iterator[None]:
+    """To be entered with gradients on, by the function of a transform."""
+    before, _thread.transform = _thread.transform, jax_internals.current_trace()
+    try:
+        yield
+    finally:
+        _thread.transform = before

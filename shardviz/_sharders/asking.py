@@ -2,7 +2,7 @@
 
 A sharder is called with a name and a shape, and users wrap ours in functions of their own. So the
 rest of the question (the model, the mesh and the tensor's kind) is in a context variable for as
-long as the call lasts, where our sharders find it through any wrapper.
+long as the call lasts. It also rides on the shape, for wrappers that cache or use another thread.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 
+import jax
 from jax.sharding import PartitionSpec
 
 from shardviz._model.structure import Structure
@@ -32,6 +33,8 @@ class Target:
     axis_sizes: Mapping[str, int]
     memo: dict[Hashable, Any] = field(default_factory=dict)
     """What sharders have worked out about it."""
+    has_wrappers: bool = False
+    """Whether a function of the user's is among its sharders."""
 
 
 class Answer(NamedTuple):
@@ -65,13 +68,33 @@ class Unsuitable(ShardingError):
 
 
 _question: ContextVar[Question | None] = ContextVar("question", default=None)
-current_question = _question.get
+
+
+class _AskedShape(jax.ShapeDtypeStruct):
+    """Those of two questions are unequal, so that no cache answers one with the other's answer."""
+
+    question: Question
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, _AskedShape):
+            return self is other
+        return super().__eq__(other)
+
+    __hash__ = jax.ShapeDtypeStruct.__hash__
+
+
+def current_question(shape: object) -> Question | None:
+    return _question.get() or (shape.question if isinstance(shape, _AskedShape) else None)
 
 
 def ask(sharder: Sharder, question: Question) -> Answer:
     tensor, token = question.tensor, _question.set(question)
     try:
-        spec = sharder(tensor.name, shapedtype(tensor.shape, tensor.dtype))
+        shape = shapedtype(tensor.shape, tensor.dtype)
+        if question.target.has_wrappers:
+            shape = _AskedShape(shape.shape, shape.dtype)
+            object.__setattr__(shape, "question", question)
+        spec = sharder(tensor.name, shape)
     finally:
         _question.reset(token)
     if not isinstance(spec, PartitionSpec):
@@ -86,6 +109,8 @@ def introduce(sharder: object, target: Target) -> None:
     """Lets one of our sharders check the target as a whole, before it is asked about a tensor."""
     if meet := getattr(sharder, "_meet", None):
         meet(target)
+    elif callable(sharder):
+        target.has_wrappers = True
 
 
 def checked_sharder(sharder: Any) -> Sharder:

@@ -68,7 +68,7 @@ class ParallelSharder:
 
         At any other time, it answers for the model and mesh that it last met, if any.
         """
-        shape, question = tuple(shapedtype.shape), current_question()
+        shape, question = tuple(shapedtype.shape), current_question(shapedtype)
         if question is None:
             splitter, tensor = self._with_other_tensor(self._latest, name, shapedtype)
             return splitter.answer(tensor, "").spec
@@ -132,7 +132,7 @@ class ParallelSharder:
             axes = set(self._strategy.axes.values())
             sizes = dict.fromkeys(axes, default_device_count() if len(axes) == 1 else 1)
             target = Target(Structure([], ModelFacts()), sizes)
-        structure = target.structure.with_tensor(tensor)
+        structure = target.structure.with_tensors([tensor])
         return Splitter(self._strategy, structure, target.axis_sizes), tensor
 
     def __repr__(self) -> str:

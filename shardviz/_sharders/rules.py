@@ -32,7 +32,8 @@ class RuleSharder:
     """Gives each tensor the spec of the first pattern that matches one of its names.
 
     Args:
-        rules: Globs of whole names, or compiled regexes to search for, with their specs.
+        rules: Globs of whole names, or compiled regexes to search for, with their specs. A
+            tuple stands for the PartitionSpec of those entries.
         default: The spec of a tensor that no rule matches. It may also be another sharder, or
             None, with which the tensor keeps the spec that it has.
 
@@ -50,10 +51,12 @@ class RuleSharder:
 
     def __init__(
         self,
-        rules: Mapping[Any, PartitionSpec],
+        rules: Mapping[Any, PartitionSpec | tuple[Any, ...]],
         default: PartitionSpec | Sharder | None = _REPLICATED,
     ) -> None:
-        self.rules = dict(rules)
+        self.rules: dict[Rule, Any] = {
+            k: PartitionSpec(*v) if type(v) is tuple else v for k, v in dict(rules).items()
+        }
         self.default = default
         self.unmatched: list[Rule] = []
         plain_default = [] if default is None or callable(default) else [("default", default)]
@@ -64,7 +67,7 @@ class RuleSharder:
                 )
 
     def __call__(self, name: str, shapedtype: Any) -> PartitionSpec:
-        question = current_question()
+        question = current_question(shapedtype)
         if question and tuple(shapedtype.shape) != question.tensor.shape:
             question = None  # a wrapper asks about something else, such as one layer of a stack
         if question and question.weight_spec is not None:  # an outer rule has decided

@@ -53,7 +53,7 @@ class Annotated:
         self._fallback = fallback
 
     def __call__(self, name: str, shapedtype: Any) -> PartitionSpec:
-        question = current_question()
+        question = current_question(shapedtype)
         assert question is not None
         spec, sizes = question.tensor.annotation, question.target.axis_sizes
         if spec is not None and (self._fallback is None or sizes.keys() >= {*sum(spec, ())}):

@@ -15,9 +15,13 @@ from shardviz._records.placement import Spec, full_spec, spec_code
 from shardviz._records.types import Shape
 
 
+def entries(spec: Spec) -> tuple[str | tuple[str, ...] | None, ...]:
+    """The spec as JAX and Flax write it."""
+    return tuple(axes[0] if len(axes) == 1 else axes or None for axes in spec)
+
+
 def partition_spec(spec: Spec) -> PartitionSpec:
-    entries = [axes[0] if len(axes) == 1 else axes or None for axes in spec]
-    return PartitionSpec(*entries) if any(spec) else PartitionSpec()
+    return PartitionSpec(*entries(spec)) if any(spec) else PartitionSpec()
 
 
 @cache

@@ -13,21 +13,26 @@ from shardviz._compat import hlo_dump
 from shardviz._model.inspection import inspect, snapshot_of
 from shardviz._place import models
 from shardviz._read.hlo import read_collectives
+from shardviz._read.hlo_text import CutShort
 from shardviz._read.jax_arrays import read_mesh
-from shardviz._read.leaves import leaves
+from shardviz._read.leaves import Modules, leaves
 from shardviz._read.members import is_module, is_tensor, is_torch, is_torch_module
+from shardviz._read.variables import variables_for
 from shardviz._records import words
 from shardviz._records.communication import Program
 from shardviz._records.errors import warn
 from shardviz._records.snapshot import Snapshot
 from shardviz._records.types import Tree
 from shardviz._sharders.asking import Sharder
+from shardviz._trace.nnx_modules import ModuleNames
 from shardviz._trace.shapes import Arguments, placed, shape_of, widest_mesh
 
 if TYPE_CHECKING:
     import torch
 
 Function = Callable[..., Any]
+
+_FULL_DISK = "If the disk is full, make room in the temporary folder, or set TMPDIR to another."
 
 
 @dataclass(frozen=True)
@@ -63,14 +68,44 @@ def trace_call(function: Function, request: Request) -> Program:
 
 def _trace_function(function: Function, title: str, request: Request) -> Program:
     args = request.args
-    if any(is_torch(leaf.value) for leaf in leaves((args, request.kwargs))):
-        from shardviz._trace.torch_calls import pure_function
-
-        function = pure_function(function)
+    modules: Modules = {}
     if request.mesh and request.sharder and args:
         first = models.shard_model(jax.tree.map(shape_of, args[0]), request.mesh, request.sharder)
-        args = (first, *args[1:])
-    return _compile(title, function, replace(request, args=args))
+        request = replace(request, args=(first, *args[1:]))
+    if any(is_torch(leaf.value) for leaf in leaves((args, request.kwargs), modules)):
+        from shardviz._trace.torch_calls import pure_function
+
+        return _compile(title, pure_function(function), request)
+    if modules:
+        names = ModuleNames()
+        # A mark can make two modules unlike where the function needs them alike, as to stack them.
+        with contextlib.suppress(_FunctionFailed):
+            return _compile(title, _with_updates(function, names), request, lambda: names.names)
+    return _compile(title, _with_updates(function), request)
+
+
+class _FunctionFailed(Exception):
+    pass
+
+
+def _with_updates(function: Function, names: ModuleNames | None = None) -> Function:
+    """Also returns what the function changed in its arguments, as an NNX step does in its model."""
+
+    def call(*args: Any, **kwargs: Any) -> tuple[Tree, Tree]:
+        before = jax.tree.leaves((args, kwargs))
+        if names is None:
+            result = function(*args, **kwargs)
+        else:
+            try:
+                with names.marking((args, kwargs)):
+                    result = function(*args, **kwargs)
+            except (ValueError, TypeError) as error:
+                raise _FunctionFailed from error
+        old = set(map(id, before))
+        after = jax.tree.leaves((args, kwargs))
+        return result, [x for x in after if isinstance(x, jax.Array) and id(x) not in old]
+
+    return call
 
 
 def _trace_module(model: "torch.nn.Module", method: str | Function, request: Request) -> Program:
@@ -79,8 +114,10 @@ def _trace_module(model: "torch.nn.Module", method: str | Function, request: Req
     inspection = found, structure, snapshot = inspect(model, may_be_empty=True)
     shapes = [shape_of(tensor.value) for tensor in found]
     if request.mesh and request.sharder:
-        shardings = models.destinations(inspection, request.mesh, request.sharder).shardings
-        shapes = list(map(placed, shapes, shardings))
+        to = models.destinations(inspection, request.mesh, request.sharder)
+        shapes = list(map(placed, shapes, to.shardings))
+        planned = tuple(replace(tensor, abstract=True) for tensor in to.placed)
+        snapshot = replace(snapshot, tensors=planned, of_object=False)
     elif found and not snapshot.meshes:
         raise ValueError(
             f"This {snapshot.title} is on no device. Shard it first, or pass mesh= and sharder= "
@@ -93,17 +130,17 @@ def _trace_module(model: "torch.nn.Module", method: str | Function, request: Req
     call = ModuleCall(model, method)
     with call.progress:
         with_state = replace(request, args=(parameters, others, *request.args))
-        program = _compile(snapshot.title, call, with_state, list(call.modules))
+        program = _compile(snapshot.title, call, with_state, lambda: list(call.modules))
         call.progress.update(2 * len(call.modules) - call.progress.n)
+    facts = structure.facts
     return replace(
         program,
         inputs=snapshot_of(
             jax.tree.map(shape_of, (request.args, request.kwargs)), may_be_empty=True
         ),
         activations=Snapshot(f"{snapshot.title} activations", tuple(call.outputs.values())),
-        attention_modules=tuple(
-            filter(None, structure.facts.head_sizes | structure.facts.head_counts)
-        ),
+        attention_modules=tuple(filter(None, facts.head_sizes | facts.head_counts)),
+        model=snapshot.with_variables(variables_for(model)),
     )
 
 
@@ -141,20 +178,22 @@ def _loss(result: Tree) -> jax.Array:
 
 
 def _compile(
-    title: str, function: Function, request: Request, modules: Sequence[str] = ()
+    title: str, function: Function, request: Request, modules: Callable[[], Sequence[str]] = tuple
 ) -> Program:
+    """`function` returns its result and its updates. `modules` gives the names of its scopes."""
     arguments = Arguments(request.args, request.kwargs, request.mesh)
 
-    def program(tensors: list[jax.Array]) -> tuple[Any, Any]:
-        """The outputs and the gradients."""
+    def program(tensors: list[jax.Array]) -> tuple[Tree, Tree]:
+        """The result with the updates, and the gradients. The compiler drops all else."""
         args, kwargs = arguments.given(tensors)
         if request.grad is None:
             return function(*args, **kwargs), None
 
-        def loss(floats: dict[str, Any]) -> tuple[Any, Any]:
+        def loss(floats: dict[str, Any]) -> tuple[jax.Array, Tree]:
             first = jax.tree.map_with_path(lambda path, x: floats.get(_name(path), x), args[0])
-            value = _loss(function(first, *args[1:], **kwargs))
-            return value, value
+            result, updates = function(*jax.tree.map(lambda x: x, (first, *args[1:])), **kwargs)
+            value = _loss(result)
+            return value, (value, updates)
 
         return request.grad(loss, has_aux=True)(_floats(args[0]))[::-1]
 
@@ -165,16 +204,24 @@ def _compile(
     _warn_of_constants(traced, title)
     shardings = jax.tree.leaves(compiled.output_shardings)
     results, structure = jax.tree.flatten(lowered.out_info)
-    outputs, gradients = jax.tree.unflatten(structure, map(placed, results, shardings))
+    (outputs, _), gradients = jax.tree.unflatten(structure, map(placed, results, shardings))
 
     jax_mesh = arguments.mesh or widest_mesh(shardings)
     mesh = read_mesh(jax_mesh) if jax_mesh else None
     shardings += [shape.sharding for shape in arguments.shapes if shape.sharding]
     devices = {device for sharding in shardings for device in sharding.device_set}
-    if len(devices) > 1 and not (mesh and text):
-        cause = "XLA wrote no dump of it" if mesh else "its inputs need a NamedSharding"
-        raise ValueError(f"Can't read the collectives of {title}: {cause}.")
-    collectives, gathers = read_collectives(text, mesh, modules) if text and mesh else ((), ())
+    if len(devices) > 1 and not mesh:
+        raise ValueError(f"Can't read the collectives of {title}: its inputs need a NamedSharding.")
+    if len(devices) > 1 and not text:
+        raise ValueError(f"Can't read the collectives of {title}: XLA wrote no dump. {_FULL_DISK}")
+    try:
+        collectives, gathers = (
+            read_collectives(text, mesh, modules()) if text and mesh else ((), ())
+        )
+    except CutShort:
+        raise ValueError(
+            f"Can't read the collectives of {title}: XLA's dump is cut short. {_FULL_DISK}"
+        ) from None
     args, kwargs = arguments.given(arguments.shapes)
     return Program(
         title,

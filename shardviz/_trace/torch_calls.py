@@ -11,17 +11,16 @@ from tqdm.auto import tqdm
 from shardviz._read.objects import Found
 from shardviz._records.tensor import TensorLayout
 from shardviz._records.types import Tree
-from shardviz._runtime.crossing import call_torch
-from shardviz._runtime.environment import running_torch
 from shardviz._runtime.modules.jittable import JittableModule, unwrapped
+from shardviz._runtime.side_effects import run_pure
 from shardviz._trace.hooks import observed
 
 _MANY_MODULES = 100
 
 
-def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with running_torch(lambda: jax.random.key(0)):
-        return call_torch(function, *args, **kwargs)
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Tree, Tree]:
+    """The result, and what the function wrote to its arguments."""
+    return run_pure(function, lambda: jax.random.key(0), args, kwargs)
 
 
 def pure_function(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
-from shardviz._analysis.memory import bytes_by_part
+from shardviz._analysis.memory import MemoryUse, bytes_by_part
 from shardviz._records import words
 from shardviz._records.chips import Chip
+from shardviz._records.placement import device_name
 from shardviz._records.snapshot import Snapshot
 from shardviz._records.types import TRAINING_KINDS
 from shardviz._views.page import Bar, Block, Line, Span, muted
@@ -14,7 +15,10 @@ PART_COLORS = {
     "gradients": "#e8a040",
     "optimizer state": "#6db862",
     "master copy": "#b088cf",
+    "cache": "#76d3cb",
 }
+_OTHER_COLOR = "#8fa1ba"
+_MAX_USAGE_BARS = 8
 
 
 def stacked_bar(held: Mapping[str, int], scale: int, chip: Chip | None, text: str = "") -> Bar:
@@ -51,3 +55,16 @@ def budget(snapshot: Snapshot, fullest: int) -> list[Block]:
             )
         )
     return [*blocks, muted("Activations are not counted.")]
+
+
+def usage(snapshot: Snapshot, memory: MemoryUse) -> list[Block]:
+    """What the fullest devices themselves report, against their limits."""
+    fullest = sorted(snapshot.usage, key=lambda each: -each.used / each.limit)[:_MAX_USAGE_BARS]
+    blocks: list[Block] = []
+    for device, used, limit in sorted(fullest):
+        listed = min(used, memory.devices.get(device, 0))
+        parts = ((listed / limit, PART_COLORS["weights"]), ((used - listed) / limit, _OTHER_COLOR))
+        text = f"{device_name(device)}: {words.size(used)} of {words.size(limit)}"
+        blocks.append(Bar(parts, f"{text}, {words.size(used - listed)} not in arrays", width=120))
+    which = "each device" if len(fullest) == len(snapshot.usage) else "the fullest devices"
+    return [muted(f"in use on {which}, as reported"), *blocks] if blocks else []

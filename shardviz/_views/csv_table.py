@@ -2,16 +2,17 @@
 
 import csv
 import io
+from collections.abc import Sequence
 from typing import Any
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def csv_table(records: list[dict[str, Any]]) -> str:
+def csv_table(columns: Sequence[str], records: list[dict[str, Any]]) -> str:
     buffer = io.StringIO()
     writer = csv.writer(buffer)
-    writer.writerows([list(record) for record in records[:1]])
-    writer.writerows(map(_field, record.values()) for record in records)
+    writer.writerow(columns)
+    writer.writerows([_field(record[column]) for column in columns] for record in records)
     return buffer.getvalue()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from shardviz._analysis.changes import Change
 from shardviz._analysis.folding import Fold, fold
-from shardviz._analysis.memory import memory_use
+from shardviz._analysis.memory import memory_of
 from shardviz._records import words
 from shardviz._records.finding import Finding
 from shardviz._records.snapshot import Snapshot
@@ -16,7 +16,7 @@ from shardviz._views.legend import Legend
 from shardviz._views.memory_map import memory_map
 from shardviz._views.notices import marks, notices
 from shardviz._views.page import Beside, Block, Column, Line, Page, Row, Span, Stack, Table, muted
-from shardviz._views.rows import grouped_rows, shape_line
+from shardviz._views.rows import grouped_rows, left_out_by_match, shape_line
 
 _COLUMNS = (
     Column("tensor"),
@@ -28,24 +28,38 @@ _COLUMNS = (
 
 
 def diff_page(
-    before: Snapshot, after: Snapshot, changes: Sequence[Change], findings: Sequence[Finding]
+    before: Snapshot,
+    after: Snapshot,
+    changes: Sequence[Change],
+    findings: Sequence[Finding],
+    shown: Sequence[Change],
+    caveat: str = "",
 ) -> Page:
+    """Only the changes that are `shown` get rows, and the verdict is for all."""
     title = after.title if after.title == before.title else f"{before.title} → {after.title}"
+    caveats = [Line.of(Span("can't follow", "warning"), Span(caveat, "muted"))] * bool(caveat)
     if not changes:
         same = f"No change: {words.count(len(after.tensors), 'tensor')} compared, and none moved."
-        return Page(title, ("no change",), (Line.of(Span(same, "good")), notices(findings, "")))
+        verdict = caveats or [Line.of(Span(same, "good"))]
+        summary = "the object itself is as it was" if caveat else "no change"
+        return Page(title, (summary,), (*verdict, notices(findings, "")))
     meshes = sorted(dict.fromkeys([*after.meshes, *before.meshes]), key=lambda mesh: -len(mesh))
     legend = Legend(meshes)
-    was, now = memory_use(before.tensors), memory_use(after.tensors)
-    summary = [f"{count:,} {kind}" for kind, count in Counter(c.kind for c in changes).items()]
-    summary.append(f"fullest device {words.size(was.fullest)} → {words.size(now.fullest)}")
+    was, now = memory_of(before), memory_of(after)
+    counts = [f"{count:,} {kind}" for kind, count in Counter(c.kind for c in changes).items()]
+    counts.append(f"fullest device {words.size(was.fullest)} → {words.size(now.fullest)}")
     top = Beside((memory_map(meshes, now, legend, was), notices(findings)))
-    return Page(title, tuple(summary), (top, *change_table(changes, findings, legend)))
+    left_out = left_out_by_match(len(shown), len(changes), "change")
+    return Page(
+        title, tuple(counts), (*caveats, top, *left_out, *change_table(shown, findings, legend))
+    )
 
 
 def change_table(
     changes: Sequence[Change], findings: Sequence[Finding], legend: Legend
 ) -> list[Block]:
+    if not changes:
+        return []
     marked = marks(findings)
 
     def likeness(change: Change) -> tuple[object, ...]:
@@ -81,7 +95,7 @@ def change_table(
 
     sections = fold(changes, likeness)
     groups, notes = grouped_rows(sections, row, lambda each: (abs(_growth(each)),))
-    return [Table(_COLUMNS, groups, controls=len(changes) > 1), *notes]
+    return [Table(_COLUMNS, groups, controls=len(changes) > 1, meshes=legend.meshes), *notes]
 
 
 def _growth(each: Fold[Change]) -> int:

@@ -1,7 +1,8 @@
 """Boxes of text and rectangles that can be set beside and below one another, in points."""
 
 import io
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from matplotlib.collections import PatchCollection
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
-from matplotlib.patches import Rectangle
+from matplotlib.patches import Polygon
 from matplotlib.textpath import text_to_path
 
 from shardviz._records.words import printable
@@ -43,6 +44,8 @@ class Fill(NamedTuple):
     height: float
     color: str
     outline: str = "none"
+    slant: tuple[float, float] | None = None
+    """If given, only the diagonal band where x + y lies between these is filled."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,16 @@ def label(text: str, font: Font) -> Box:
 
 def fill(width: float, height: float, color: str, outline: str = "none") -> Box:
     return Box(width, height, ((0, 0, Fill(width, height, color, outline)),))
+
+
+def stripes(width: float, height: float, colors: Sequence[str], step: float = 5) -> Box:
+    """Diagonal, as in the HTML: upright ones would look like a split of the columns."""
+    starts = itertools.takewhile(lambda start: start < width + height, itertools.count(0.0, step))
+    bands = (
+        Fill(width, height, color, slant=(start, min(start + step, width + height)))
+        for start, color in zip(starts, itertools.cycle(colors))
+    )
+    return Box(width, height, tuple((0, 0, band) for band in bands))
 
 
 def arrange(placed: Iterable[tuple[float, float, Box]]) -> Box:
@@ -117,6 +130,14 @@ class _NotebookFigure(Figure):
         return buffer.getvalue()
 
 
+def _corners(mark: Fill) -> list[tuple[float, float]]:
+    width, height = mark.width, mark.height
+    low, high = mark.slant or (0, width + height)
+    stops = sorted({low, high, *(edge for edge in (width, height) if low < edge < high)})
+    upper = [(min(stop, width), max(0, stop - width)) for stop in stops]
+    return upper + [(max(0, stop - height), min(stop, height)) for stop in reversed(stops)]
+
+
 def to_figure(box: Box) -> Figure:
     width, height = box.width + 2 * _MARGIN, box.height + 2 * _MARGIN
     inches = width / _POINTS_PER_INCH, height / _POINTS_PER_INCH
@@ -127,9 +148,8 @@ def to_figure(box: Box) -> Figure:
     rectangles = []
     for x, y, mark in box.marks:
         if isinstance(mark, Fill):
-            rectangles.append(
-                Rectangle((x, y), mark.width, mark.height, fc=mark.color, ec=mark.outline, lw=0.5)
-            )
+            corners = [(x + dx, y + dy) for dx, dy in _corners(mark)]
+            rectangles.append(Polygon(corners, fc=mark.color, ec=mark.outline, lw=0.5))
         else:
             font = mark.font
             axes.text(x, y, mark.text, font=font.properties, color=font.color, parse_math=False)

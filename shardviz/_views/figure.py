@@ -15,6 +15,7 @@ from shardviz._views.drawing import (
     on_top,
     side_by_side,
     stacked,
+    stripes,
     to_figure,
 )
 from shardviz._views.legend import INK
@@ -81,7 +82,7 @@ def _block(block: Block) -> Box:
         case Notice():
             headline = Line.of(Span(block.headline, "strong"), block.detail)
             fix = Line.of(Span("Fix", "muted"), Span(block.fix, "code"))
-            body = stacked([_block(headline), _block(fix)], 2)
+            body = stacked([_block(headline), _block(fix) if block.fix else Box()], 2)
             return side_by_side([fill(2, body.height, _SEVERITY_COLORS[block.severity]), body], 6)
         case Stack():
             return stacked(map(_block, block.blocks), 3)
@@ -135,12 +136,12 @@ def _cell_text(cell: Cell, font: Font) -> Box:
 
 
 def _cell(cell: Cell, text: Box, width: float, height: float) -> Box:
-    stripes = len(cell.colors) * (1 + int(width) // 24 if len(cell.colors) > 1 else 1)
-    back = side_by_side(
-        fill(width / stripes, height, cell.colors[i % len(cell.colors)]) for i in range(stripes)
-    )
     if cell.hollow:
         back = fill(width, height, "white", "#999999")
+    elif len(cell.colors) > 1:
+        back = stripes(width, height, cell.colors)
+    else:
+        back = fill(width, height, cell.colors[0])
     if cell.accent:
         back = arrange([(0, 0, back), (0, 0, fill(width, 3, cell.accent))])
     return on_top(back, text)

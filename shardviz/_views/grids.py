@@ -9,12 +9,14 @@ from shardviz._records import words
 from shardviz._records.placement import Placement
 from shardviz._records.tensor import TensorLayout
 from shardviz._views.legend import NEUTRAL, Legend, device_label, heat_color
-from shardviz._views.page import Cell, Grid, Panel
+from shardviz._views.page import Cell, Finder, Grid, Panel
 
 Bands = list[range]
 """The tile positions of one dimension, in the groups that are drawn as one cell each."""
 
 _OFF_DEVICE_LABELS = {"meta": "no data", "local": "local part"}
+_MOST_ACROSS = 16
+_MOST_NAMED = 4  # of a tile's devices
 _LABEL_CHARACTERS = 20  # that fit across a small grid
 
 
@@ -55,7 +57,10 @@ class GridMaker:
         placement = tensor.placement
         if placement.mesh is None:
             return _off_device(placement)
-        bands = self._bands(placement, _bands_with_gap, self._most)
+        if self._is_legible(placement.splits):
+            bands = [even_bands(parts, parts) for parts in placement.splits]
+        else:
+            bands = self._bands(placement, _bands_with_gap, self._most)
 
         def index(block: Sequence[range]) -> list[str]:
             edges = ((tensor.edge(d, b.start), tensor.edge(d, b.stop)) for d, b in enumerate(block))
@@ -75,6 +80,7 @@ class GridMaker:
         leading = [_dimension(tensor, d) for d in range(rank - 2) if placement.splits[d] > 1]
         notes = [f"a panel for each part of {' and '.join(leading)}"] if leading else []
         notes += [f"{total - drawn:,} of {total:,} tiles left out"] if drawn < total else []
+        has_many_holders = total > 1 and placement.copies > _MOST_NAMED
         return Grid(
             panels,
             "large",
@@ -82,7 +88,19 @@ class GridMaker:
             down=_dimension(tensor, rank - 2) if rank > 1 else "",
             footnote="; ".join(notes),
             heat=self._heat(tensor),
+            finder=self._finder(tensor) if drawn < total or has_many_holders else None,
         )
+
+    def _is_legible(self, splits: tuple[int, ...]) -> bool:
+        """Whether all tiles can be drawn. A view of many rows on many devices affords fewer."""
+        across = splits[-1] if splits else 1
+        return across <= _MOST_ACROSS and math.prod(splits) <= max(self._most**2, _MOST_ACROSS)
+
+    def _finder(self, tensor: TensorLayout) -> Finder:
+        mesh = tensor.placement.mesh
+        assert mesh is not None
+        dims = tuple(tuple(map(list(mesh.sizes).index, axes)) for axes in tensor.placement.spec)
+        return Finder(self._legend.meshes.index(mesh), dims, tensor.shape, tensor.cuts)
 
     def _heat(self, tensor: TensorLayout) -> str:
         # The square root keeps mid-sized shards apart from tiny ones beside a large embedding.
@@ -127,6 +145,11 @@ class GridMaker:
         ids = sorted(holders.ravel().tolist())
         slots = self._legend.slots(platform, ids)
         name = f"{platform.upper() or 'device'} {device_label(ids, most=8)}"
+        if placement.unreduced:  # not copies, so neither striped nor grey
+            label = f"Σ {device_label(ids)}"
+            return Cell(
+                label, (self._legend.color(platform, ids[0]),), tooltip=f"Σ {name}", slots=slots
+            )
         if len(ids) > 1 and len(ids) == placement.copies == self._legend.size:
             return Cell(f"all {len(ids):,}", (NEUTRAL, "#dadde2"), tooltip=name, slots=slots)
         colors = self._legend.stripes(platform, holders[(0,) * len(block)].tolist())

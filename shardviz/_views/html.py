@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import resources
 
+from shardviz._records import words
 from shardviz._records.words import printable
 from shardviz._views.legend import INK
 from shardviz._views.page import (
@@ -19,6 +20,7 @@ from shardviz._views.page import (
     Block,
     Cell,
     Column,
+    Finder,
     Grid,
     Group,
     Line,
@@ -49,8 +51,8 @@ def script() -> str:
 def fragment(page: Page) -> str:
     summary = " · ".join(f"<span>{_escape(part)}</span>" for part in page.summary)
     return (
-        # The data attribute keeps JupyterLab's shortcuts away from keys pressed in the view.
-        f'<div class="shardviz" data-lm-suppress-shortcuts="true">'
+        # An untrusted notebook strips the data attribute, as it does the controls' own.
+        f'<div class="shardviz" data-trusted>'
         f"<style>{asset('view.css')}</style>"
         f'<div class="sv-header"><b>{_escape(page.title)}</b> {summary}</div>\n'
         f"{_blocks(page.blocks)}{script()}</div>"
@@ -155,8 +157,17 @@ def _grid(grid: Grid) -> str:
     return (
         f'<div class="sv-grid sv-{grid.size}"{heat}>{label("across", grid.across)}'
         f'{label("down", grid.down)}<div class="sv-panels">{panels}</div>'
-        f"{label('footnote', grid.footnote)}</div>"
+        f"{label('footnote', grid.footnote)}{_finder(grid.finder)}</div>"
     )
+
+
+def _finder(finder: Finder | None) -> str:
+    """The script fills it in when its row is opened."""
+    return f'<div class="sv-finder"{_json("data-finder", finder)}></div>' if finder else ""
+
+
+def _json(attribute: str, value: object) -> str:
+    return _attribute(attribute, json.dumps(value, separators=(",", ":")))
 
 
 def _panel(panel: Panel, grid: Grid) -> str:
@@ -172,7 +183,7 @@ def _panel(panel: Panel, grid: Grid) -> str:
         + "</tr>"
         for i, row in enumerate(panel.rows)
     )
-    return f'<table style="color:{INK}">{caption}{rows}</table>'
+    return f'<table>{caption}<tbody style="color:{INK}">{rows}</tbody></table>'
 
 
 def _cell(cell: Cell, focusable: bool) -> str:
@@ -194,8 +205,10 @@ def _cell(cell: Cell, focusable: bool) -> str:
 
 def _table(table: Table) -> str:
     head = "".join(f"<th{_align(c)}>{_escape(c.title)}</th>" for c in table.columns)
+    meshes = [(list(mesh.sizes.values()), words.runs(mesh.ids)) for mesh in table.meshes]
+    classes = "sv-table" + " sv-compact" * table.compact
     parts = [
-        f'<table class="sv-table{" sv-compact" * table.compact}"><thead><tr>{head}</tr></thead>\n'
+        f'<table class="{classes}"{_json("data-meshes", meshes)}><thead><tr>{head}</tr></thead>\n'
     ]
     for group in table.groups:
         if group.heading:
@@ -231,7 +244,7 @@ def _row(row: Row, table: Table, group: Group) -> str:
         )
     classes = "sv-row" + " sv-nested" * bool(group.heading) + " sv-flagged" * row.flagged
     classes += " sv-collapsed" * group.collapsed
-    names = _attribute("data-names", json.dumps(row.names, separators=(",", ":")))
+    names = _json("data-names", row.names)
     return (
         f'<tbody class="{classes}" data-weight="{row.weight}"{names}>'
         f"<tr>{cells}</tr>{detail}</tbody>\n"

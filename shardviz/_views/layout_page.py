@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from functools import partial
 
 from shardviz._analysis.folding import Fold, Section, fold
-from shardviz._analysis.memory import MemoryUse, memory_use, part_of
+from shardviz._analysis.memory import MemoryUse, memory_of, part_of
+from shardviz._analysis.pairing import parameter_of
 from shardviz._records import words
 from shardviz._records.bulk import collector_paused
 from shardviz._records.finding import Finding
 from shardviz._records.placement import spec_code
-from shardviz._records.snapshot import Snapshot
+from shardviz._records.snapshot import Match, Snapshot
 from shardviz._records.tensor import TensorLayout
-from shardviz._views.budget import budget
+from shardviz._records.types import LOOSE_KINDS, TRAINING_KINDS
+from shardviz._views.budget import budget, usage
 from shardviz._views.grids import GridMaker
 from shardviz._views.legend import Legend
 from shardviz._views.memory_map import memory_map
@@ -29,7 +31,7 @@ from shardviz._views.page import (
     Stack,
     Table,
 )
-from shardviz._views.rows import grouped_rows, literal_names, shape_line
+from shardviz._views.rows import grouped_rows, left_out_by_match, literal_names, shape_line
 
 BAR_COLOR = "#8fa1ba"
 _COLUMNS = (
@@ -41,21 +43,39 @@ _COLUMNS = (
     Column("per device"),
 )
 _MANY_ROWS = 40
+_LOOSE_GROUPS = {"old output": "kept only by Out", "unreached": "reached by no variable"}
 
 
 @collector_paused()
-def layout_page(snapshot: Snapshot, findings: Sequence[Finding]) -> Page:
-    memory = memory_use(snapshot.tensors)
+def layout_page(
+    snapshot: Snapshot, findings: Sequence[Finding], match: Match | None = None
+) -> Page:
+    memory, shown = memory_of(snapshot), snapshot.matching(match)
     legend = Legend(snapshot.meshes)
     devices = memory_map(snapshot.meshes, memory, legend)
-    top = Beside((devices, Stack(tuple(budget(snapshot, memory.fullest))), notices(findings)))
-    blocks = (top, *tensor_table(snapshot, findings, legend))
-    return Page(snapshot.title, _summary(snapshot, memory), blocks)
+    if not snapshot.tensors:
+        return Page(snapshot.title, ("no tensors",), tuple(usage(snapshot, memory)))
+    bars = Stack((*usage(snapshot, memory), *budget(snapshot, memory.fullest)))
+    blocks = [Beside((devices, bars, notices(findings, _if_healthy(snapshot))))]
+    table = [
+        *left_out_by_match(len(shown), len(snapshot.tensors), "tensor"),
+        *tensor_table(shown, findings, legend),
+    ]
+    return Page(snapshot.title, _summary(snapshot, memory, len(shown)), (*blocks, *table))
 
 
-def _summary(snapshot: Snapshot, memory: MemoryUse) -> tuple[str, ...]:
-    tensors = words.count(len(snapshot.tensors) + snapshot.hidden, "tensor")
-    parts = [f"{len(snapshot.tensors):,} of {tensors}" if snapshot.hidden else tensors]
+def _if_healthy(snapshot: Snapshot) -> str:
+    has_state = any(t.kind in TRAINING_KINDS and not t.is_tiny for t in snapshot.tensors)
+    if has_state and not parameter_of(snapshot):
+        return (
+            "no problems found, but state is checked against parameters only if they are shown too"
+        )
+    return "no problems found"
+
+
+def _summary(snapshot: Snapshot, memory: MemoryUse, shown: int) -> tuple[str, ...]:
+    count = len(snapshot.tensors) + snapshot.hidden
+    parts = [f"{shown:,} of " * (shown < count) + words.count(count, "tensor")]
     parts.append(words.size(snapshot.nbytes))
     named = [str(mesh) for mesh in snapshot.meshes if mesh.named and mesh.axes]
     if named:
@@ -73,7 +93,9 @@ def _summary(snapshot: Snapshot, memory: MemoryUse) -> tuple[str, ...]:
     return tuple(parts)
 
 
-def tensor_table(snapshot: Snapshot, findings: Sequence[Finding], legend: Legend) -> list[Block]:
+def tensor_table(
+    tensors: Sequence[TensorLayout], findings: Sequence[Finding], legend: Legend
+) -> list[Block]:
     marked = marks(findings)
 
     def likeness(t: TensorLayout) -> tuple[object, ...]:
@@ -82,18 +104,21 @@ def tensor_table(snapshot: Snapshot, findings: Sequence[Finding], legend: Legend
 
     # A plan's gradients and state repeat its weights, so each kind is one group, closed at first.
     by_kind: dict[str, list[TensorLayout]] = {"weights": []}
-    for tensor in snapshot.tensors:
-        by_kind.setdefault(part_of(tensor) if tensor.abstract else "weights", []).append(tensor)
-    stacks = {kind: fold(tensors, likeness) for kind, tensors in by_kind.items()}
+    for tensor in tensors:
+        kind = part_of(tensor) if tensor.abstract else _LOOSE_GROUPS.get(tensor.kind, "weights")
+        by_kind.setdefault(kind, []).append(tensor)
+    stacks = {kind: fold(group, likeness) for kind, group in by_kind.items()}
     folds = [each for sections in stacks.values() for section in sections for each in section.folds]
     heaviest = max(map(_device_share, folds))
     largest_shard = max(each.items[0].shard_nbytes for each in folds)
     coarse = legend.is_large and len(folds) > _MANY_ROWS * len(stacks)
     grids = GridMaker(legend, largest_shard, most=4 if coarse else 8)
     outlines = GridMaker(legend, largest_shard, most=4 if legend.is_large else 8)
-    lone = len(snapshot.tensors) == 1
+    lone = len(tensors) == 1
 
     def flags_of(each: Fold[TensorLayout]) -> list[Span]:
+        if each.items[0].kind in LOOSE_KINDS:  # their numbers are not those of layers
+            return []
         flags = [Span(_difference(each), "warning"), *marked.get(each.items[0].name, ())]
         return [flag for flag in flags if flag.text]
 
@@ -101,7 +126,8 @@ def tensor_table(snapshot: Snapshot, findings: Sequence[Finding], legend: Legend
         tensor, share = each.items[0], _device_share(each)
         flags = flags_of(each)
         remarks = (
-            Span(remark, "muted") for remark in (_tie(each), _annotation(tensor), tensor.note)
+            Span(remark, "muted")
+            for remark in (_tie(each), _annotation(tensor), _terms(tensor), tensor.note)
         )
         cells = (
             Line.of(Span(name, "code"), *flags, *remarks),
@@ -128,19 +154,25 @@ def tensor_table(snapshot: Snapshot, findings: Sequence[Finding], legend: Legend
         return bool(flags_of(each)), each.items[0].nbytes * len(each.items)
 
     groups, notes = grouped_rows(stacks.pop("weights"), row, importance)
-    closed = bool(groups)
+    has_weights = bool(groups)
     for kind, sections in stacks.items():
         flat = [Section((), [each for section in sections for each in section.folds])]
         (group,), more = grouped_rows(flat, partial(row, brief=True), importance)
         held = words.size(sum(tensor.device_share for tensor in by_kind[kind]))
         remark = f"{words.count(len(by_kind[kind]), 'tensor')}, {held} on a device"
+        closed = has_weights and kind not in _LOOSE_GROUPS.values()
         groups += (Group(Line.of(Span(kind, "strong"), Span(remark, "muted")), group.rows, closed),)
         notes += more
-    return [Table(_COLUMNS, groups, controls=not lone), *notes]
+    return [Table(_COLUMNS, groups, controls=not lone, meshes=legend.meshes), *notes]
 
 
 def _device_share(each: Fold[TensorLayout]) -> int:
     return each.items[0].device_share * len(each.items)
+
+
+def _terms(tensor: TensorLayout) -> str:
+    axes = tensor.placement.unreduced
+    return f"partial sums, to be added over {'·'.join(axes)}" if axes else ""
 
 
 def _annotation(tensor: TensorLayout) -> str:
@@ -174,6 +206,7 @@ def tensor_facts(tensor: TensorLayout) -> Stack:
         lines = [Line.of(str(placement)), Line.of(whole)]
     else:
         stored = "once" if tensor.copies == 1 else f"{tensor.copies:,} times"
+        stored += ", as terms of a sum" * bool(placement.unreduced)
         even = tensor.shard_nbytes * len(mesh) == tensor.nbytes * tensor.copies
         shard = f"{words.shape(tensor.shard_shape)}, {words.size(tensor.shard_nbytes)}"
         lines = [

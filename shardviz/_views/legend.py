@@ -54,6 +54,7 @@ class Legend:
     """Gives each device of a view a slot: its place in the main mesh, and then in the others."""
 
     def __init__(self, meshes: Sequence[DeviceMesh]) -> None:
+        self.meshes = tuple(meshes)
         self._slots: dict[str, dict[int, int]] = {}
         self.size = 0
         for mesh in meshes:

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 
-from shardviz._analysis.findings import LABELS
+from shardviz._analysis.findings import LABELS, UNCHECKED
 from shardviz._records.finding import Finding
-from shardviz._views.page import Block, Line, Notice, Span, Stack
+from shardviz._views.page import Block, Line, Notice, Span, Stack, muted
 
 
 def notices(findings: Sequence[Finding], if_healthy: str = "no problems found") -> Block:
     blocks: list[Block] = []
     if if_healthy and all(finding.severity == "note" for finding in findings):
-        blocks.append(Line.of(Span(f"✓ {if_healthy}", "good")))
+        if any(finding.code in UNCHECKED for finding in findings):
+            blocks.append(muted("No problems were found, but not every tensor could be checked."))
+        else:
+            blocks.append(Line.of(Span(f"✓ {if_healthy}", "good")))
     blocks += [Notice(f.severity, f.code, f.headline, f.detail, f.fix) for f in findings]
     return Stack(tuple(blocks))
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from shardviz._records.placement import DeviceMesh
+
 Style = Literal["", "strong", "muted", "code", "axis", "warning", "note", "good"]
 
 
@@ -49,6 +51,17 @@ class Panel:
     caption: str = ""
 
 
+class Finder(NamedTuple):
+    """What the script needs to work out any device's range, where tiles are left out."""
+
+    mesh: int
+    """Its position in the table's meshes."""
+    dims: tuple[tuple[int, ...], ...]
+    """For each dimension, the positions of the mesh axes that split it."""
+    shape: tuple[int, ...]
+    cuts: tuple[tuple[int, ...], ...]
+
+
 @dataclass(frozen=True)
 class Grid:
     panels: tuple[Panel, ...]
@@ -58,6 +71,7 @@ class Grid:
     footnote: str = ""
     heat: str = ""
     """The fill of every tile when the view is coloured by bytes."""
+    finder: Finder | None = None
 
 
 @dataclass(frozen=True)
@@ -130,6 +144,7 @@ class Table:
     controls: bool = False
     compact: bool = False
     """Narrower grids, for a table with many of them across."""
+    meshes: tuple[DeviceMesh, ...] = ()
 
 
 Block = Line | Grid | Bar | Notice | Stack | Beside | Table

@@ -77,3 +77,10 @@ def _heading(section: Section[T]) -> Line:
     )
     remark = f"{layers:,} identical layers" if alike else f"{layers:,} layers, not all alike"
     return Line.of(Span(section.label, "strong"), Span(remark, "muted"))
+
+
+def left_out_by_match(shown: int, count: int, noun: str) -> list[Block]:
+    if shown == count:
+        return []
+    rows = f"{shown:,} of {words.count(count, noun)} {'matches' if shown == 1 else 'match'}"
+    return [muted(f"{rows}. The figures and findings above are for all of them.")]

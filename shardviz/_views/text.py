@@ -30,7 +30,7 @@ def _block(block: Block) -> list[str]:
         case Notice():
             message = printable(f"{block.severity} [{block.code}] {block.headline} {block.detail}")
             wrapped = textwrap.wrap(message, 100, subsequent_indent="  ", break_on_hyphens=False)
-            return [*wrapped, printable(f"  Fix: {block.fix}")]
+            return wrapped + [printable(f"  Fix: {block.fix}")] * bool(block.fix)
         case Stack() | Beside():
             return [line for part in block.blocks for line in _block(part)]
         case Table():

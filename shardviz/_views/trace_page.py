@@ -1,19 +1,17 @@
-"""The pages for a trace, and for the difference between two."""
+"""The page for a trace."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardviz._analysis.changes import Change
-from shardviz._analysis.costs import Total, totals
-from shardviz._analysis.findings.traffic import site_of
+from shardviz._analysis.costs import totals
 from shardviz._analysis.folding import Fold, fold
 from shardviz._records import words
 from shardviz._records.communication import Collective, Program
 from shardviz._records.finding import Finding
+from shardviz._records.snapshot import Match, name_pattern
 from shardviz._records.tensor import TensorLayout
-from shardviz._views.diff_page import change_table
 from shardviz._views.grids import GridMaker
 from shardviz._views.layout_page import BAR_COLOR, tensor_facts
 from shardviz._views.legend import Legend
@@ -34,7 +32,7 @@ from shardviz._views.page import (
 )
 from shardviz._views.rows import MAX_ROWS, grouped_rows, shape_line
 
-_OUTPUT = ".output"  # gives a layer a row among those of its parts
+OUTPUT = ".output"  # gives a layer a row among those of its parts
 
 
 class _Step(NamedTuple):
@@ -45,7 +43,7 @@ class _Step(NamedTuple):
     collectives: tuple[Collective, ...]
 
 
-def trace_page(program: Program, findings: Sequence[Finding]) -> Page:
+def trace_page(program: Program, findings: Sequence[Finding], match: Match | None) -> Page:
     moved = sum(collective.total_nbytes for collective in program.collectives)
     summary = [words.count(len(program.collectives), "collective"), f"{words.size(moved)} a device"]
     summary += [f"mesh {program.mesh}"] if program.mesh else ["one device"]
@@ -56,14 +54,19 @@ def trace_page(program: Program, findings: Sequence[Finding]) -> Page:
     blocks = (
         notices(findings),
         _totals(program),
-        _caveat(program),
-        *_by_source(program),
-        *_steps(program, findings),
+        caveat(program),
+        *matched_only(match),
+        *_by_source(program, match),
+        *_steps(program, findings, match),
     )
     return Page(program.title, tuple(summary), blocks)
 
 
-def _caveat(program: Program) -> Line:
+def matched_only(match: Match | None) -> list[Block]:
+    return [muted("Below are only the modules and lines that match.")] * (match is not None)
+
+
+def caveat(program: Program) -> Line:
     text = f"Compiled for {program.backend.upper()}, and not run."
     text += " A TPU's compiler can choose otherwise." if program.backend != "tpu" else ""
     text += " Bytes are each collective's result on one device."
@@ -71,7 +74,7 @@ def _caveat(program: Program) -> Line:
     return muted(text)
 
 
-def _kind(kind: str, axes: tuple[str, ...]) -> list[Span]:
+def kind_spans(kind: str, axes: tuple[str, ...]) -> list[Span]:
     return [Span(kind, "strong"), Span("·".join(axes) or "axes not known", "axis")]
 
 
@@ -84,7 +87,7 @@ def _totals(program: Program) -> Block:
     columns += [Column("estimated time", True)] if program.chip else []
     rows = (
         (
-            Line.of(*_kind(*key)),
+            Line.of(*kind_spans(*key)),
             Line.of(f"{total.runs:,}"),
             Bar(((total.nbytes / most, BAR_COLOR),), words.size(total.nbytes), width=160),
             Line.of(words.duration(total.seconds)),
@@ -94,7 +97,7 @@ def _totals(program: Program) -> Block:
     return Table(tuple(columns), (Group(None, tuple(map(Row, rows))),))
 
 
-def _described(collective: Collective, repeats: int = 1) -> Line:
+def collective_line(collective: Collective, repeats: int = 1) -> Line:
     count = collective.count
     runs = (
         "each time round a loop"
@@ -103,7 +106,7 @@ def _described(collective: Collective, repeats: int = 1) -> Line:
     )
     size = f"{words.dtype(collective.dtype)}[{','.join(map(str, collective.shape))}]"
     return Line.of(
-        *_kind(collective.kind, collective.axes),
+        *kind_spans(collective.kind, collective.axes),
         words.size(collective.nbytes),
         runs,
         Span(size, "muted"),
@@ -113,7 +116,7 @@ def _described(collective: Collective, repeats: int = 1) -> Line:
 
 def _listed(collectives: Iterable[Collective], phase: str) -> Stack:
     alike = Counter(collective for collective in collectives if collective.phase == phase)
-    return Stack(tuple(_described(*pair) for pair in alike.items()))
+    return Stack(tuple(collective_line(*pair) for pair in alike.items()))
 
 
 def _phases(program: Program) -> tuple[str, ...]:
@@ -121,12 +124,12 @@ def _phases(program: Program) -> tuple[str, ...]:
     return ("forward", "backward") if has_backward else ("forward",)
 
 
-def _by_source(program: Program) -> list[Block]:
+def _by_source(program: Program, match: Match | None) -> list[Block]:
     """The collectives that no module caused, by source line."""
     sites: dict[str, list[Collective]] = defaultdict(list)
     for collective in program.collectives:
-        if not collective.module:
-            sites[site_of(collective)].append(collective)
+        if not collective.module and name_pattern(match or "").search(collective.site):
+            sites[collective.site].append(collective)
     if not sites:
         return []
     phases = _phases(program)
@@ -139,15 +142,16 @@ def _by_source(program: Program) -> list[Block]:
     return [table, *more]
 
 
-def _steps(program: Program, findings: Sequence[Finding]) -> list[Block]:
+def _steps(program: Program, findings: Sequence[Finding], match: Match | None) -> list[Block]:
     caused: dict[str, list[Collective]] = defaultdict(list)
     for collective in program.collectives:
         if collective.module:
             caused[collective.module].append(replace(collective, module=None, source=""))
     outputs = {tensor.name: tensor for tensor in program.activations.tensors}
     steps = [
-        _Step(name + _OUTPUT, outputs.get(name), tuple(caused.get(name, ())))
+        _Step(name + OUTPUT, outputs.get(name), tuple(caused.get(name, ())))
         for name in {**outputs, **caused}
+        if name_pattern(match or "").search(name)
     ]
     if not steps:
         return []
@@ -156,7 +160,7 @@ def _steps(program: Program, findings: Sequence[Finding]) -> list[Block]:
     grids = GridMaker(Legend(program.activations.meshes), largest)
 
     def flags(step: _Step) -> tuple[Span, ...]:
-        return marked.get(step.name.removesuffix(_OUTPUT), ())
+        return marked.get(step.name.removesuffix(OUTPUT), ())
 
     def likeness(step: _Step) -> object:
         output = step.output and (step.output.shape, step.output.dtype, step.output.placement)
@@ -169,9 +173,9 @@ def _steps(program: Program, findings: Sequence[Finding]) -> list[Block]:
         step, output = each.items[0], each.items[0].output
         repeats = Span(f"×{len(each.items):,}" * (len(each.items) > 1), "muted")
         cells = (
-            Line.of(Span(name.removesuffix(_OUTPUT), "code"), repeats, *flags(step)),
+            Line.of(Span(name.removesuffix(OUTPUT), "code"), repeats, *flags(step)),
             *(_listed(step.collectives, phase) for phase in phases),
-            grids.small(output) if output else muted("no tensor"),
+            grids.small(output) if output else Line.of(),
             shape_line(output) if output else Line.of(),
         )
         detail = Beside((grids.large(output), tensor_facts(output))) if output else None
@@ -181,37 +185,5 @@ def _steps(program: Program, findings: Sequence[Finding]) -> list[Block]:
         fold(steps, likeness, in_order=True), row, lambda each: (moved(each),)
     )
     columns = ("in running order", *(f"moves, {phase}" for phase in phases), "output", "shape")
-    return [Table(tuple(map(Column, columns)), groups, controls=len(steps) > 1), *notes]
-
-
-def trace_diff_page(
-    before: Program, after: Program, changes: Sequence[Change], findings: Sequence[Finding]
-) -> Page:
-    old, new = totals(before.collectives), totals(after.collectives)
-
-    def side(total: Total | None) -> Line:
-        return (
-            Line.of(words.size(total.nbytes), Span(f"in {total.runs:,}", "muted"))
-            if total
-            else muted("none")
-        )
-
-    rows = tuple(
-        Row(
-            (
-                Line.of(*_kind(*key)),
-                side(old.get(key)),
-                side(new.get(key)),
-                Line.of(words.change(new.get(key, Total()).nbytes - old.get(key, Total()).nbytes)),
-            )
-        )
-        for key in old | new
-    )
-    columns = (Column("collective"), Column("before"), Column("after"), Column("change", True))
-    blocks: list[Block] = [notices(findings), Table(columns, (Group(None, rows),)), _caveat(after)]
-    if changes:
-        meshes = dict.fromkeys([*after.activations.meshes, *before.activations.meshes])
-        blocks += change_table(changes, findings, Legend(list(meshes)))
-    was, now = (words.size(sum(t.nbytes for t in side.values())) for side in (old, new))
-    summary = (f"{was} → {now} a device", f"{words.count(len(changes), 'activation')} changed")
-    return Page(after.title, summary if changes or old != new else ("no change",), tuple(blocks))
+    meshes = tuple(program.activations.meshes)
+    return [Table(tuple(map(Column, columns)), groups, len(steps) > 1, meshes=meshes), *notes]

@@ -1,4 +1,4 @@
-// Adds filter, sort and hover. One set of listeners on the document serves every view on the page,
+// Adds filter, sort and hover. One set of listeners on the window serves every view on the page,
 // including those drawn later; all state lives in each view's own elements.
 (() => {
   const page = document.documentElement;
@@ -123,8 +123,46 @@
     if (button || toggle) refresh(view);
   };
 
+  const addFinder = (finder) => {
+    finder.innerHTML = '<label>range of device<input inputmode="numeric" placeholder="id"></label><output></output>';
+  };
+  const idsOf = memo((runs) => runs.flatMap(([first, last]) => range(first, last)));
+  const meshesOf = memo((table) => JSON.parse(table.dataset.meshes));
+  const findDevice = (input) => {
+    const finder = input.closest(".sv-finder");
+    const [mesh, dims, shape, cuts] = JSON.parse(finder.dataset.finder);
+    const [sizes, runs] = meshesOf(finder.closest(".sv-table"))[mesh];
+    const typed = input.value.trim();
+    const place = /^\d+$/.test(typed) ? idsOf(runs).indexOf(Number(typed)) : -1;
+    const along = (axis) => Math.floor(place / sizes.slice(axis + 1).reduce((a, b) => a * b, 1)) % sizes[axis];
+    const ranges = dims.map((axes, dim) => {
+      const tile = axes.reduce((at, axis) => at * sizes[axis] + along(axis), 0);
+      const step = Math.ceil(shape[dim] / axes.reduce((parts, axis) => parts * sizes[axis], 1));
+      const edge = (i) => cuts[dim]?.[i] ?? Math.min(shape[dim], i * step);
+      return `${edge(tile)}:${edge(tile + 1)}`;
+    });
+    finder.querySelector("output").textContent =
+      !typed ? "" : place < 0 ? "no such device holds a part" : `[${ranges.join(", ")}]`;
+  };
+
+  // A dot is too small for a label, so the line below the map gives its tooltip.
+  const sayWhichHasFocus = (view, target, event) => {
+    const map = target.closest(".sv-dots");
+    if (!map) return;
+    const line = map.querySelector(".sv-focus") ?? map.appendChild(document.createElement("div"));
+    line.className = "sv-focus";
+    line.role = "status";
+    line.textContent = event.type === "focusin" ? target.title : "";
+  };
+
   const STEPS = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
   const onKey = (view, target, event) => {
+    // JupyterLab's shortcuts skip an element with this attribute. Plain keys are the view's own, and
+    // those that save or run a cell are still the notebook's.
+    const isShortcut = event.ctrlKey || event.metaKey || event.altKey || (event.shiftKey && event.key === "Enter");
+    view.toggleAttribute("data-lm-suppress-shortcuts", !isShortcut);
+    if (isShortcut) return;
+    if (event.key in STEPS) event.stopPropagation();
     if (target.matches("[role=button]") && ["Enter", " "].includes(event.key)) {
       onClick(view, target);
     } else if (target.matches("[data-devices]") && event.key in STEPS) {
@@ -141,13 +179,16 @@
 
   const on = (types, handle) => {
     for (const type of types.split(" ")) {
-      document.addEventListener(type, (event) => {
-        const view = event.target.closest?.(".shardviz");
+      window.addEventListener(type, (event) => {
+        const view = event.target.closest?.(".shardviz[data-trusted]");
         if (view) handle(view, event.target, event);
       }, true);
     }
   };
-  on("input", refresh);
+  on("input", (view, target) => (target.closest(".sv-finder") ? findDevice(target) : refresh(view)));
+  on("toggle", (view, details) => all(details, ".sv-finder:empty").forEach(addFinder));
+  on("mouseover focusin", (view) => all(view, "details[open] .sv-finder:empty").forEach(addFinder));
+  on("focusin focusout", sayWhichHasFocus);
   on("click", onClick);
   on("keydown", onKey);
   on("mouseover focusin", (view, target) => light(view, target.closest("[data-devices]")));

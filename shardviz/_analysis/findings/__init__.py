@@ -1,23 +1,25 @@
 """Says what is wrong with a layout."""
 
-from shardviz._analysis.findings import capacity, declared, placement, splitting
+from dataclasses import replace
+
+from shardviz._analysis.findings import capacity, copies, declared, heads, placement, unchecked
 from shardviz._analysis.fixes import with_fixes
 from shardviz._records.bulk import collector_paused
 from shardviz._records.finding import Finding
 from shardviz._records.snapshot import Snapshot
+from shardviz._records.types import LOOSE_KINDS
 
 _CHECKS = (
-    capacity.over_capacity,
     placement.without_data,
     placement.left_behind,
     placement.mixed_meshes,
-    placement.uneven,
-    splitting.replicated,
-    splitting.cut_heads,
-    splitting.unused_axes,
+    copies.needless_copies,
+    heads.cut_heads,
+    copies.unused_axes,
     declared.lost_ties,
     declared.ignored_annotations,
     declared.unlike_parameters,
+    unchecked.unknown,
 )
 
 LABELS = {
@@ -28,6 +30,7 @@ LABELS = {
     "mixed-meshes": "other mesh",
     "uneven": "",
     "replicated": "replicated",
+    "partly-replicated": "copied along an axis",
     "split-heads": "splits heads",
     "split-qkv": "splits QKV",
     "unused-axis": "",
@@ -35,15 +38,34 @@ LABELS = {
     "annotation": "not as annotated",
     "unlike-parameters": "unlike its parameter",
     "over-capacity": "",
-    "lost-sharding": "",
+    "unknown": "",
+    "unreached": "",
+    "lost-sharding": "no longer split",
     "regathered": "gathers, then splits",
+    "unpartitioned": "works on the whole",
     "batch-unsplit": "whole batch",
     "replicated-gradients": "",
     "attention-gather": "gathers",
 }
 """Every code, with the mark that it leaves on its rows."""
+UNCHECKED = ("unknown", "unreached")
+"""The codes that say which tensors a tick doesn't cover."""
 
 
 @collector_paused()
-def findings(snapshot: Snapshot, earlier: Snapshot | None = None) -> list[Finding]:
-    return with_fixes((found for check in _CHECKS for found in check(snapshot)), snapshot, earlier)
+def findings(
+    snapshot: Snapshot, refit: capacity.Refit, earlier: Snapshot | None = None
+) -> list[Finding]:
+    """With `earlier`, also what has gone wrong since."""
+    judged = snapshot
+    if any(tensor.kind in LOOSE_KINDS for tensor in snapshot.tensors):  # no fix can reach these
+        judged = replace(
+            snapshot, tensors=tuple(t for t in snapshot.tensors if t.kind not in LOOSE_KINDS)
+        )
+    found = [each for check in _CHECKS for each in check(judged)]
+    found += [*capacity.over_capacity(snapshot, refit), *placement.uneven(snapshot)]
+    found += unchecked.unreached(snapshot)
+    if earlier:
+        named = {name for each in found if each.severity != "note" for name in each.names}
+        found += (f for f in placement.no_longer_split(judged, earlier) if not named >= {*f.names})
+    return with_fixes(found, judged, earlier)

@@ -1,19 +1,17 @@
 """Findings about tensors that differ from what a config, an annotation or a parameter implies."""
 
-import re
 from collections.abc import Iterator
 
-from shardviz._analysis.findings.wording import finding, is_tiny, severity_of, subject, total
-from shardviz._analysis.pairing import Parameters
+from shardviz._analysis.findings.wording import finding, severity_of, subject, total
+from shardviz._analysis.pairing import is_gradient, parameter_of
+from shardviz._analysis.suggestions import fits
 from shardviz._records import remedies, words
 from shardviz._records.finding import Finding
 from shardviz._records.placement import Placement, Spec, spec_code
 from shardviz._records.snapshot import Snapshot
 from shardviz._records.tensor import TensorLayout
-from shardviz._records.types import Kind
 
-_GRADIENT = re.compile(r"(^|\.)grad(ient)?s?($|\.)")
-_NOUNS: dict[Kind, str] = {"gradient": "gradient", "optimizer state": "optimizer tensor"}
+_TINY_SHARE = 0.05  # of all the bytes; beyond it, tiny tensors are what is being looked at
 
 
 def lost_ties(snapshot: Snapshot) -> Iterator[Finding]:
@@ -31,19 +29,53 @@ def lost_ties(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def ignored_annotations(snapshot: Snapshot) -> Iterator[Finding]:
-    if differing := [t for t in snapshot.tensors if t.annotation is not None and _ignores(t)]:
-        first = max(differing, key=lambda tensor: tensor.nbytes)
-        size = words.size(total(differing))
+    differing = [t for t in snapshot.tensors if t.annotation is not None and _ignores(t)]
+    stale = {t.name: spec for t in differing if (spec := _stacked_annotation(t))}
+    if tensors := [tensor for tensor in differing if tensor.name in stale]:
+        first = max(tensors, key=lambda tensor: tensor.nbytes)
         yield finding(
             "annotation",
-            severity_of(differing),
-            differing,
-            total(differing),
-            f"{subject(differing, 'is', 'are')} not laid out as annotated ({size}).",
-            f"The largest is annotated {spec_code(first.annotation or ())}, but is "
-            f"{first.placement}.",
-            remedies.FollowAnnotations(),
+            severity_of(tensors),
+            tensors,
+            total(tensors),
+            f"{subject(tensors, 'has', 'have', 'stacked tensor')} the annotation of one layer.",
+            f"The largest is {words.shape(first.shape)}, and is annotated "
+            f"{spec_code(first.annotation or ())}, which would split the stack's own dimension. "
+            f"It should say {spec_code(stale[first.name])}.",
+            remedies.Respec(tuple(stale.items()), annotate=True),
         )
+    if tensors := [tensor for tensor in differing if tensor.name not in stale]:
+        first, mesh = max(tensors, key=lambda tensor: tensor.nbytes), snapshot.meshes[0]
+        specs = {t.name: t.annotation or () for t in tensors}
+        possible = all(fits(specs[tensor.name], tensor, mesh) for tensor in tensors)
+        yield finding(
+            "annotation",
+            severity_of(tensors),
+            tensors,
+            total(tensors),
+            f"{subject(tensors, 'is', 'are')} not laid out as annotated "
+            f"({words.size(total(tensors))}).",
+            f"The largest is annotated {spec_code(first.annotation or ())}, but is "
+            f"{first.placement}." + ("" if possible else " They need a mesh that suits them."),
+            remedies.Respec(tuple(specs.items())) if possible else None,
+        )
+
+
+def _stacked_annotation(tensor: TensorLayout) -> Spec | None:
+    """The right annotation for a tensor that `vmap` or `scan` stacked, leaving that of one layer.
+
+    Such an annotation is too short for the shape, and tells how its last dimensions lie.
+    """
+    annotation, placement = tensor.annotation or (), tensor.placement
+    if placement.mesh is None or not placement.mesh.named:
+        return None
+    for added in range(1, len(annotation)):
+        if any(annotation[-added:]):
+            break
+        moved = ((),) * added + annotation[:-added]
+        if _effective(moved, placement) == _effective(placement.spec, placement):
+            return moved
+    return None
 
 
 def _ignores(tensor: TensorLayout) -> bool:
@@ -54,9 +86,8 @@ def _ignores(tensor: TensorLayout) -> bool:
         return len(mesh) == 1 and any(annotation)
     if not mesh.sizes.keys() >= {*sum(annotation, ())}:  # logical names, with no rules to go by
         return False
-    return _effective(annotation, tensor.placement) != _effective(
-        tensor.placement.spec, tensor.placement
-    )
+    placement = tensor.placement
+    return _effective(annotation, placement) != _effective(placement.spec, placement)
 
 
 def _effective(spec: Spec, placement: Placement) -> Spec:
@@ -65,39 +96,18 @@ def _effective(spec: Spec, placement: Placement) -> Spec:
     return tuple(tuple(axis for axis in axes if sizes[axis] > 1) for axes in spec)
 
 
-def _kind(tensor: TensorLayout) -> Kind:
-    return "gradient" if "grad" in tensor.name and _GRADIENT.search(tensor.name) else tensor.kind
-
-
-def followers(snapshot: Snapshot) -> list[tuple[TensorLayout, TensorLayout]]:
-    """Each gradient and tensor of optimizer state, with its parameter."""
-    following = [t for t in snapshot.tensors if _kind(t) in ("gradient", "optimizer state")]
-    if not following:
-        return []
-    names = {tensor.name for tensor in following}
-    others = [t for t in snapshot.tensors if t.name not in names and t.kind != "master copy"]
-    parameters = Parameters((name, t.shape, t) for t in others for name in t.names)
-
-    def owner(tensor: TensorLayout) -> TensorLayout | None:
-        named = parameters.owner_of(tensor.name.removesuffix(".grad"), tensor.shape)
-        is_only = len(others) == 1 and others[0].shape == tensor.shape
-        return others[0] if is_only else named
-
-    return [(tensor, parameter) for tensor in following if (parameter := owner(tensor))]
-
-
-def without_followers(tensors: list[TensorLayout], snapshot: Snapshot) -> list[TensorLayout]:
-    """Leaves out gradients and state, which are judged by their parameters."""
-    paired = {tensor.name for tensor, _ in followers(snapshot)} if tensors else ()
-    return [tensor for tensor in tensors if tensor.name not in paired]
-
-
 def unlike_parameters(snapshot: Snapshot) -> Iterator[Finding]:
-    unlike = [pair for pair in followers(snapshot) if not _follows(*(t.placement for t in pair))]
-    for kind, noun in _NOUNS.items():
-        pairs = [(tensor, parameter) for tensor, parameter in unlike if _kind(tensor) == kind]
+    unlike = [
+        (tensor, parameter)
+        for name, parameter in parameter_of(snapshot).items()
+        if not _follows((tensor := snapshot.by_name[name]).placement, parameter.placement)
+        # A parameter that has strayed is the one at fault, and has a finding of its own.
+        if parameter.placement.mesh == snapshot.meshes[0]
+    ]
+    for of_gradients, noun in ((True, "gradient"), (False, "optimizer tensor")):
+        pairs = [pair for pair in unlike if is_gradient(pair[0]) == of_gradients]
         tensors = [tensor for tensor, _ in pairs]
-        if all(map(is_tiny, tensors)):
+        if all(t.is_tiny for t in tensors) and total(tensors) <= _TINY_SHARE * snapshot.nbytes:
             continue
         extra = sum(max(0, t.shard_nbytes - parameter.shard_nbytes) for t, parameter in pairs)
         cost = f"A device holds {words.size(extra)} more" if extra else "Every step must move them"
@@ -109,13 +119,13 @@ def unlike_parameters(snapshot: Snapshot) -> Iterator[Finding]:
             extra or total(tensors),
             f"{subject(tensors, 'is', 'are', noun)} laid out unlike the parameters.",
             f"{cost}: the largest is {tensor.placement}, and its parameter {parameter.placement}.",
-            remedies.FollowParameters(kind),
+            remedies.Shard(),
         )
 
 
 def _follows(placement: Placement, parameter: Placement) -> bool:
     """Whether it lies as its parameter does, or within that, as under ZeRO."""
-    if placement is parameter or not (placement.mesh and parameter.mesh):
+    if placement is parameter or not (placement.mesh and parameter.mesh) or placement.unreduced:
         return True
     if placement.location[1:] == parameter.location[1:]:  # offloading to the host is a choice
         return True

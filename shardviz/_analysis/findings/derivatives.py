@@ -2,27 +2,38 @@
 
 from collections.abc import Iterator, Mapping
 
+from shardviz._analysis.folding import folded_names
 from shardviz._records import remedies, words
 from shardviz._records.finding import Finding
 from shardviz._records.outcome import Outcome
 
+# For each transform, the call that keeps its result split, the most often wanted first.
+_CURED_BY = {"grad": "grad", "vjp": "grad", "jacrev": "jacrev", "jacfwd": "jacfwd"}
+
 
 def lost_sharding(outcomes: Mapping[str, Mapping[str, Outcome]]) -> Iterator[Finding]:
     lost = {
-        f"{transform} of {label}": max(outcome.result.by_name[n].shard_nbytes for n in outcome.lost)
+        (transform, label): [outcome.result.by_name[name] for name in outcome.lost]
         for label, row in outcomes.items()
         for transform, outcome in row.items()
         if outcome.result and outcome.lost
     }
-    if lost:
-        nbytes = max(lost.values())
-        yield Finding.of(
-            "lost-sharding",
-            "warning",
-            tuple(lost),
-            nbytes,
-            f"The input's sharding is lost in {words.count(len(lost), 'cell')}.",
-            "A result that doesn't depend on the split input is built whole, up to "
-            f"{words.size(nbytes)} on a device here. See {words.some(list(lost))}.",
-            remedies.SplitDerivatives(traced=False),
-        )
+    if not lost:
+        return
+    cells = [f"{transform} of {label}" for transform, label in lost]
+    nbytes = max(tensor.shard_nbytes for tensors in lost.values() for tensor in tensors)
+    transforms = {transform for transform, _ in lost}
+    cure = next((call for name, call in _CURED_BY.items() if name in transforms), "forward")
+    named = [tensor for tensor in next(iter(lost.values())) if tensor.name != "tensor"]
+    arrays = words.some([group.label for group in folded_names(named)])
+    yield Finding.of(
+        "lost-sharding",
+        "warning",
+        tuple(cells),
+        nbytes,
+        f"The input's sharding is lost in {words.count(len(lost), 'cell')}.",
+        "A result that doesn't depend on the split input is built whole, up to "
+        f"{words.size(nbytes)} on a device here. See {words.some(cells)}."
+        + (arrays and f" The first loses it for {arrays}."),
+        remedies.SplitResult(cure),
+    )

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 
-from shardviz._analysis.findings.declared import without_followers
-from shardviz._analysis.findings.wording import finding, is_tiny, severity_of, subject, total
-from shardviz._analysis.memory import memory_use
+from shardviz._analysis.findings.wording import finding, severity_of, subject, total
+from shardviz._analysis.memory import memory_of, memory_use
+from shardviz._analysis.pairing import parameter_of
 from shardviz._records import remedies, words
 from shardviz._records.finding import Finding
 from shardviz._records.placement import DeviceMesh, Placement, device_name
-from shardviz._records.remedies import Remedy
 from shardviz._records.snapshot import Snapshot
-from shardviz._records.tensor import TensorLayout
+from shardviz._records.types import LOOSE_KINDS
 
 _UNEVEN_RATIO = 1.25
 
@@ -38,16 +37,15 @@ def without_data(snapshot: Snapshot) -> Iterator[Finding]:
         )
 
 
-def _onto_the_mesh(tensors: list[TensorLayout]) -> Remedy:
-    is_state = tensors and all(tensor.kind == "optimizer state" for tensor in tensors)
-    return remedies.FollowParameters("optimizer state") if is_state else remedies.Shard()
-
-
 def left_behind(snapshot: Snapshot) -> Iterator[Finding]:
     span = max(map(len, snapshot.meshes), default=0)
     alone = snapshot.where(lambda placement: placement.device_count == 1)
-    alone = without_followers(alone, snapshot) if span > 1 else alone
-    if alone and (span > 1 or (snapshot.idle_devices and not all(map(is_tiny, alone)))):
+    # Where its parameter is on the mesh, a gradient or state is reported as unlike that.
+    parameters = parameter_of(snapshot)
+    alone = [t for t in alone if parameters.get(t.name, t).placement.device_count <= 1]
+    if alone and (
+        span > 1 or (snapshot.idle_devices and not all(tensor.is_tiny for tensor in alone))
+    ):
         devices = sorted({t.placement.mesh.devices[0] for t in alone if t.placement.mesh})
         where = f"{device_name(devices[0])} alone" if len(devices) == 1 else "one device each"
         idle = subject(range(snapshot.idle_devices), "holds", "hold", "other device")
@@ -58,9 +56,11 @@ def left_behind(snapshot: Snapshot) -> Iterator[Finding]:
             total(alone),
             f"{subject(alone, 'sits', 'sit')} on {where} ({words.size(total(alone))}).",
             f"The rest span {span} devices." if span > 1 else f"{idle} nothing.",
-            _onto_the_mesh(alone),
+            remedies.Shard(),
         )
-    if host := snapshot.where(lambda placement: placement.memory == "host"):
+    # A torch optimizer counts its steps on the host, by design.
+    host = snapshot.where(lambda placement: placement.memory == "host")
+    if host := [tensor for tensor in host if tensor.shape or tensor.kind != "optimizer state"]:
         yield finding(
             "on-host",
             severity_of(host),
@@ -104,13 +104,15 @@ def _is_foreign(placement: Placement, main: DeviceMesh) -> bool:
 def uneven(snapshot: Snapshot) -> Iterator[Finding]:
     if len(snapshot.meshes) < 2 and not any(tensor.cuts for tensor in snapshot.tensors):
         return
-    tensors = [tensor for tensor in snapshot.tensors if not is_tiny(tensor)]
-    held = memory_use(tensors).devices
-    fullest = max(held, key=held.__getitem__, default=None)
-    if fullest is None or held[fullest] <= _UNEVEN_RATIO * min(held.values()):
+    tensors = [tensor for tensor in snapshot.tensors if not tensor.is_tiny]
+    large = memory_use(tensors).devices.values()
+    if max(large, default=0) <= _UNEVEN_RATIO * min(large, default=0):
         return
+    held = memory_of(snapshot).devices  # tiny tensors too, as on the devices' cards
+    fullest = max(held, key=held.__getitem__)
     excess = held[fullest] - sum(held.values()) // len(held)
-    partial = [tensor for tensor in tensors if 0 < tensor.placement.device_count < len(held)]
+    partial = [t for t in tensors if 0 < t.placement.device_count < len(large)]
+    partial = [tensor for tensor in partial if tensor.kind not in LOOSE_KINDS]
     yield finding(
         "uneven",
         "warning",
@@ -119,5 +121,29 @@ def uneven(snapshot: Snapshot) -> Iterator[Finding]:
         f"{device_name(fullest)} holds {words.size(excess)} more than the average device.",
         f"It has {words.size(held[fullest])} and the emptiest {words.size(min(held.values()))}, so "
         "it will run out first.",
-        _onto_the_mesh(partial),
+        # Tensors on the main mesh are where a fix would put them, though others reach further.
+        remedies.Shard() if all(t.placement.mesh != snapshot.meshes[0] for t in partial) else None,
     )
+
+
+def no_longer_split(snapshot: Snapshot, earlier: Snapshot) -> Iterator[Finding]:
+    whole = snapshot.where(lambda placement: 1 < placement.copies == placement.device_count)
+    lost = {
+        tensor.name: old.placement.spec
+        for tensor in whole
+        if (old := earlier.by_name.get(tensor.name)) and not (tensor.is_tiny or tensor.abstract)
+        if (old.shape, old.placement.mesh) == (tensor.shape, tensor.placement.mesh)
+        if old.copies < tensor.copies and not tensor.note
+    }
+    if tensors := [snapshot.by_name[name] for name in lost]:
+        extra = sum(t.shard_nbytes - earlier.by_name[t.name].shard_nbytes for t in tensors)
+        yield finding(
+            "lost-sharding",
+            "warning",
+            tensors,
+            extra,
+            f"{subject(tensors, 'was', 'were')} split, and {'is' if len(lost) == 1 else 'are'} now "
+            "whole on every device.",
+            f"A device holds {words.size(extra)} more.",
+            remedies.Respec(tuple(lost.items())),
+        )

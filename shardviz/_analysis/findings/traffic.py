@@ -1,15 +1,18 @@
 """Findings about what a compiled program moves."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from shardviz._analysis.findings.declared import followers
-from shardviz._analysis.findings.wording import finding, is_tiny, subject, use_strategy
+from shardviz._analysis.findings.wording import finding, subject
 from shardviz._analysis.fixes import with_fixes
 from shardviz._analysis.folding import folded_names
+from shardviz._analysis.pairing import parameter_of
+from shardviz._analysis.suggestions import used_axes
 from shardviz._records import remedies, words
-from shardviz._records.communication import Collective, Program
+from shardviz._records.communication import Collective, Program, Work
 from shardviz._records.finding import Finding
+from shardviz._records.placement import DeviceMesh, Spec
 from shardviz._records.remedies import Remedy
 
 _TINY_BYTES = 2**10
@@ -20,18 +23,21 @@ class _Site(NamedTuple):
 
 
 def traffic_findings(program: Program) -> list[Finding]:
-    checks = (_regathered, _batch_unsplit, _replicated_gradients, _attention_gathers)
-    return with_fixes((found for check in checks for found in check(program)), program.inputs)
-
-
-def site_of(collective: Collective) -> str:
-    return collective.module or collective.source or "unattributed"
+    checks = (
+        _regathered,
+        _unpartitioned,
+        _batch_unsplit,
+        _replicated_gradients,
+        _attention_gathers,
+    )
+    found = (each for check in checks for each in check(program))
+    return with_fixes(found, program.inputs, program=program)
 
 
 def _about(
     code: str, collectives: Sequence[Collective], headline: str, detail: str, remedy: Remedy
 ) -> Finding:
-    names = tuple(dict.fromkeys(map(site_of, sorted(collectives, key=lambda c: -c.total_nbytes))))
+    names = tuple(dict.fromkeys(c.site for c in sorted(collectives, key=lambda c: -c.total_nbytes)))
     nbytes = sum(collective.total_nbytes for collective in collectives)
     sites = words.some([group.label for group in folded_names(list(map(_Site, names)))], 2)
     cost = f" Each device receives {words.size(nbytes)}. See {sites}."
@@ -50,7 +56,7 @@ def _regathered(program: Program) -> Iterator[Finding]:
         return
     largest = max(wasted, key=lambda gather: gather.collective.nbytes)
     _, batch_axes = _batch(program)
-    in_module = largest.collective.module is not None and batch_axes
+    in_module = largest.collective.module is not None and batch_axes and _is_torch(program)
     yield _about(
         "regathered",
         [gather.collective for gather in wasted],
@@ -58,8 +64,60 @@ def _regathered(program: Program) -> Iterator[Finding]:
         "The compiler found no direct way from one layout to the next.",
         remedies.KeepBatchSplit(batch_axes)
         if in_module
-        else remedies.Constrain(largest.split_again or ()),
+        else remedies.Constrain(largest.split_again or (), largest.collective.source),
     )
+
+
+def _is_torch(program: Program) -> bool:
+    return program.model is not None and program.model.torch
+
+
+def _unpartitioned(program: Program) -> Iterator[Finding]:
+    wasted = [g for g in program.gathers if g.work and g.collective.nbytes > _TINY_BYTES]
+    if not wasted or program.mesh is None:
+        return
+    largest = max(wasted, key=lambda gather: gather.collective.nbytes)
+    work, source = largest.work, largest.collective.source
+    assert work is not None
+    spec = _beside_the_work(work, program.mesh)
+    remedy: Remedy
+    if work.along is None and not work.is_custom:  # an ordinary op, which was told to be whole
+        remedy, why = remedies.Constrain(work.spec, source), "Something asks for it whole"
+    elif spec:
+        remedy = remedies.MapOverShards(spec, work.op, source, is_sure=work.along is not None)
+        why = f"The compiler doesn't split the {work.op}"
+    else:
+        remedy = remedies.Constrain(((),) * len(work.shape), source)
+        why = f"The {work.op} needs it whole, so splitting it saves nothing"
+    yield _about(
+        "unpartitioned",
+        [gather.collective for gather in wasted],
+        f"{subject(wasted, 'is', 'are', 'array')} gathered, worked on whole and split again.",
+        f"{why}{source and f', at {source}'}.",
+        remedy,
+    )
+
+
+def _beside_the_work(work: Work, mesh: DeviceMesh) -> Spec | None:
+    """A spec with the array's own axes, on dimensions that the op doesn't work along."""
+    along = work.along or ()
+    spec = [() if dim in along else axes for dim, axes in enumerate(work.spec)]
+    for axis in (axis for dim in along for axis in work.spec[dim]):
+        for dim in (dim for dim in range(len(spec)) if dim not in along):
+            if work.shape[dim] % math.prod(mesh.sizes[a] for a in (*spec[dim], axis)) == 0:
+                spec[dim] += (axis,)
+                break
+    return tuple(spec) if any(spec) else None
+
+
+def _with_whole_heads(program: Program, cutting: list[str]) -> Remedy:
+    """Keeps the model's other axis for FSDP, if it uses one."""
+    used = used_axes(program.model) if program.model and program.model.meshes else []
+    uses = {
+        "fsdp": next((a for a in used if a not in cutting), ""),
+        "tensor": "".join(cutting[-1:]),
+    }
+    return remedies.UseStrategy(tuple((use, axis) for use, axis in uses.items() if axis))
 
 
 def _batch_unsplit(program: Program) -> Iterator[Finding]:
@@ -70,7 +128,7 @@ def _batch_unsplit(program: Program) -> Iterator[Finding]:
         tensor
         for tensor in program.activations.tensors
         if tensor.kind == "activation" and len(tensor.shape) > 1 and tensor.shape[0] == size
-        if tensor.placement.mesh and tensor.splits[0] == 1 and not is_tiny(tensor)
+        if tensor.placement.mesh and tensor.splits[0] == 1 and not tensor.is_tiny
         if not ambiguous or {*axes} & {*sum(tensor.placement.spec, ())}
     ]
     if lost:
@@ -89,7 +147,8 @@ def _batch_unsplit(program: Program) -> Iterator[Finding]:
 
 
 def _replicated_gradients(program: Program) -> Iterator[Finding]:
-    pairs = followers(program.gradients) if program.gradients else []
+    both = program.gradients
+    pairs = [(both.by_name[name], p) for name, p in parameter_of(both).items()] if both else []
     if pairs := [(g, parameter) for g, parameter in pairs if g.copies > parameter.copies]:
         gradients = [gradient for gradient, _ in pairs]
         extra = sum(g.shard_nbytes - parameter.shard_nbytes for g, parameter in pairs)
@@ -101,7 +160,7 @@ def _replicated_gradients(program: Program) -> Iterator[Finding]:
             f"{subject(pairs, 'comes', 'come', 'gradient')} out replicated.",
             f"With a bare jax.grad, a device holds {words.size(extra)} more than if they were "
             "split like the parameters.",
-            remedies.SplitDerivatives(traced=True),
+            remedies.SplitGradients(),
         )
 
 
@@ -122,7 +181,7 @@ def _attention_gathers(program: Program) -> Iterator[Finding]:
         inside,
         f"Attention gathers activations {words.count(len(inside), 'time')}.",
         "With whole heads and whole examples on each device, it needs none.",
-        use_strategy(tensor=next(reversed(others), None))
+        _with_whole_heads(program, others)
         if others or not batch_axes
         else remedies.KeepBatchSplit(batch_axes),
     )

@@ -5,6 +5,7 @@ array, and every other linked tensor takes its part again when it is next read.
 """
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardviz._compat import torchax_hooks, torchax_tensors
+from shardviz._compat import jax_internals, torchax_hooks, torchax_tensors
 from shardviz._compat.torch_internals import storage_id
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_tensors import (
@@ -36,39 +37,49 @@ class Memory:
     version: int = 0
     refusal: str = ""
     """Why it can't be written, if it is a copy of what torch would have shared."""
+    written_under: object = None
+    """The transform that `array` belongs to, and so must all that is cut from it."""
 
     def assign(self, array: jax.Array) -> None:
         self.array, self.version = array, self.version + 1
+        self.written_under = jax_internals.current_trace()
 
 
 @dataclass
-class _PickedMemory:
-    """The part of a tensor that traced integers pick: a view, but at an offset that isn't known."""
+class _DerivedMemory:
+    """A view that no strides describe, such as one at a traced offset or of another dtype."""
 
     tensor: JaxTensor
-    index: tuple[Any, ...]
+    read: Callable[[jax.Array], jax.Array]
+    write_back: Callable[[jax.Array, jax.Array], jax.Array]
+    """From the tensor's array and the view's new one, the tensor's new array."""
     refusal: str = ""
 
     @property
     def array(self) -> jax.Array:
-        return self.tensor.jax()[self.index]
+        return self.read(self.tensor.jax())
 
     @property
     def version(self) -> int:
         return link_of(self.tensor).memory.version
 
+    @property
+    def written_under(self) -> object:
+        return link_of(self.tensor).memory.written_under
+
     def assign(self, array: jax.Array) -> None:
-        write(self.tensor, self.tensor.jax().at[self.index].set(array))
+        write(self.tensor, self.write_back(self.tensor.jax(), array))
 
 
 @dataclass
 class Link:
-    memory: Memory | _PickedMemory
+    memory: Memory | _DerivedMemory
     geometry: torch.Tensor
     """A meta tensor with the sizes, strides and offset that torch would give."""
     version: int = 0
     detached: bool = False
     """True if gradients don't pass through it, as with `detach()` and `.data`."""
+    is_view: bool = True
 
     @property
     def window(self) -> Window:
@@ -94,7 +105,7 @@ def link_of(tensor: JaxTensor) -> Link:
 def _own_link(array: jax.Array, dtype: torch.dtype, refusal: str = "") -> Link:
     with plain_torch(), torch.inference_mode(False):
         geometry = torch.empty(array.shape, dtype=dtype, device="meta")
-    return Link(Memory(array, refusal=refusal), geometry)
+    return Link(Memory(array, refusal=refusal), geometry, is_view=False)
 
 
 def _link_to_base(tensor: JaxTensor) -> Link | None:
@@ -119,7 +130,7 @@ def _derived(outer: Link, geometry: torch.Tensor, array: jax.Array) -> Link:
         return _own_link(array, geometry.dtype)
     if geometry.dtype != outer.geometry.dtype or geometry.is_conj():
         return _own_link(array, geometry.dtype, "it shows another tensor's bits as another type")
-    return replace(outer, geometry=geometry, version=outer.memory.version)
+    return replace(outer, geometry=geometry, version=outer.memory.version, is_view=True)
 
 
 def view(
@@ -135,12 +146,41 @@ def view(
     return alias
 
 
+def derived(
+    tensor: JaxTensor,
+    read: Callable[[jax.Array], jax.Array],
+    write_back: Callable[[jax.Array, jax.Array], jax.Array],
+) -> JaxTensor:
+    """A tensor of what `read` takes from this one, to which it stays linked."""
+    memory = _DerivedMemory(tensor, read, write_back)
+    alias = wrap(memory.array)
+    _links[alias] = Link(memory, _own_link(alias.jax(), alias.dtype).geometry, memory.version)
+    return alias
+
+
 def picked(tensor: JaxTensor, index: tuple[Any, ...]) -> JaxTensor:
     """`tensor[index]`, linked to `tensor`, for an index of slices and traced integers."""
-    memory = _PickedMemory(tensor, index)
-    alias = wrap(memory.array)
-    _links[alias] = Link(memory, _own_link(alias.jax(), tensor.dtype).geometry, memory.version)
-    return alias
+    return derived(tensor, lambda array: array[index], lambda old, new: old.at[index].set(new))
+
+
+def with_strides_of(operand: object, result: JaxTensor) -> JaxTensor:
+    """torch lays out an elementwise result in the order of its operand, and later views tell."""
+    link = _links.get(operand) if is_torchax_tensor(operand) else None
+    if link is None:
+        return result
+    with plain_torch():
+        if link.geometry.is_contiguous():
+            return result
+        geometry = torch.empty_like(link.geometry, dtype=result.dtype)
+        order = sorted(range(geometry.ndim), key=lambda dim: -geometry.stride()[dim])
+        if geometry.is_contiguous():
+            return result
+    result = wrap(no_grad.stopped(result.jax()))
+    back = [order.index(dim) for dim in range(len(order))]
+    memory = _DerivedMemory(result, lambda a: a.transpose(order), lambda _, a: a.transpose(back))
+    strided = torchax_tensors.wrap_strided(result.jax(), geometry, result)
+    _links[strided] = Link(memory, geometry, is_view=False)
+    return strided
 
 
 def unwritable(tensor: JaxTensor, refusal: str) -> JaxTensor:
@@ -158,9 +198,10 @@ def become(tensor: JaxTensor, other: JaxTensor) -> None:
 def refresh(tensor: JaxTensor) -> None:
     link = _links.get(tensor)
     if link and link.version != link.memory.version:
-        array = link.window.read(layouts.on_auto_axes(link.memory.array))
-        array = layouts.laid_out_as(array, torchax_tensors.stored(tensor))
-        torchax_tensors.store(tensor, jax.lax.stop_gradient(array) if link.detached else array)
+        with jax_internals.under_trace(link.memory.written_under):
+            array = link.window.read(layouts.on_auto_axes(link.memory.array))
+            array = layouts.laid_out_as(array, torchax_tensors.stored(tensor))
+            torchax_tensors.store(tensor, jax.lax.stop_gradient(array) if link.detached else array)
         link.version = link.memory.version
 
 
@@ -205,7 +246,7 @@ def stop_gradient(tensor: torch.Tensor) -> None:
     """Cuts a new tensor off from what it was computed from. An alias stays linked."""
     if is_torchax_tensor(tensor):
         torchax_tensors.store(tensor, no_grad.stopped(tensor.jax()))
-        if tensor in _links:
+        if tensor in _links and _links[tensor].is_view:
             _links[tensor].detached = True
 
 

@@ -10,13 +10,17 @@ import torch
 from shardviz._compat import aten_ops, torchax_hooks, torchax_state
 from shardviz._compat.aten_ops import Args, Kwargs, Op
 from shardviz._compat.torch_modes import plain_torch
-from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax, wrap
+from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax, is_torchax_tensor, wrap
 from shardviz._place.torch_tensors import array_of, jax_dtype, to_host
 from shardviz._runtime.inplace import aliases, fills, indexing, layouts, methods, writes
 from shardviz._runtime.windows import Window
 
 _RESHAPING = frozenset({"as_strided_", "squeeze_", "t_", "transpose_", "unsqueeze_"})
 _FILLED_LIKE = {"empty_like": 0, "full_like": None, "ones_like": 1, "zeros_like": 0}
+_RETYPING = {  # each view with the one that undoes it
+    torch.ops.aten.view_as_complex.default: torch.ops.aten.view_as_real.default,
+    torch.ops.aten.view_as_real.default: torch.ops.aten.view_as_complex.default,
+}
 
 
 def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -36,7 +40,7 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     else:
         ours = op.is_view and is_on_jax(args[0])
     if not ours:
-        return torchax_hooks.lower(op, args, kwargs)
+        return _with_torchs_strides(op, args, kwargs, torchax_hooks.lower(op, args, kwargs))
     if aten_ops.is_composite(op):  # only under inference_mode does one get this far
         with torchax_hooks.aten_ops_dispatched():
             return aten_ops.run_composite(op, args, kwargs)
@@ -48,6 +52,15 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return torchax_hooks.lower(op, args, kwargs)
     _in_place(op, args, kwargs)
     return args[0]
+
+
+def _with_torchs_strides(op: Op, args: Args, kwargs: Kwargs, result: Any) -> Any:
+    keeps_order = kwargs.get("memory_format") in (None, torch.preserve_format)
+    if not (keeps_order and aten_ops.is_elementwise(op) and is_torchax_tensor(result)):
+        return result
+    shape = result.jax().shape
+    first = next((a for a in args if is_torchax_tensor(a) and a.jax().shape == shape), None)
+    return aliases.with_strides_of(first, result)
 
 
 def _stays_on_a_layout(tensor: JaxTensor, kwargs: Kwargs) -> bool:
@@ -66,17 +79,27 @@ def _view(op: Op, args: Args, kwargs: Kwargs) -> Any:
     tensor, link = args[0], aliases.link_of(args[0])
     if op is torch.ops.aten.as_strided.default:
         return _restrided(op, args, kwargs)
+    if op in _RETYPING:
+        return _retyped(op, tensor)
     result = torchax_hooks.lower(op, args, kwargs)
     try:
         with plain_torch():
             geometry = op(link.geometry, *args[1:], **kwargs)
     except RuntimeError:
-        # torch's ops pass strides on and torchax's don't, so torch may well allow this view.
+        # Only elementwise ops pass strides on here, so torch may well allow this view.
         refusal = "it is a view that the strides of its base don't allow"
         return aten_ops.map_items(JaxTensor, lambda t: aliases.unwritable(t, refusal), result)
     if is_on_jax(result):
         return aliases.view(tensor, geometry, result.jax())
     return [aliases.view(tensor, g, part.jax()) for g, part in zip(geometry, result, strict=True)]
+
+
+def _retyped(op: Op, tensor: JaxTensor) -> JaxTensor:
+    return aliases.derived(
+        tensor,
+        lambda array: torchax_hooks.lower(op, (wrap(array),), {}).jax(),
+        lambda _, array: torchax_hooks.lower(_RETYPING[op], (wrap(array),), {}).jax(),
+    )
 
 
 def _restrided(op: Op, args: Args, kwargs: Kwargs) -> Any:

@@ -113,6 +113,8 @@ def compute(op: Op, args: Args, kwargs: Kwargs) -> Any:
         if decomposition is not None:
             with torchax_state.environment():
                 return decomposition(*args, **kwargs)
+    if op is torch.ops.aten.embedding_renorm_.default:  # torchax's returns what it would write
+        return torchax_hooks.lower(op, (wrap(args[0].jax()), *args[1:]), kwargs)
     raise NotImplementedError(
         f"torchax can't compute {op}. Compute the values another way, and copy_ them in."
     )
@@ -123,7 +125,8 @@ def store(name: str, tensor: JaxTensor, result: torch.Tensor, resizable: bool = 
     old, values = tensor.jax(), array_of(result)
     with plain_torch():
         castable = torch.can_cast(result.dtype, tensor.dtype)
-    if not castable:
+    # torchax adds booleans as integers.
+    if not castable and not (name == "add_" and tensor.dtype == torch.bool):
         raise RuntimeError(
             f"{name} on {aliases.describe(tensor)}: the result type {result.dtype} can't be cast "
             "to it. Use the op that returns a new tensor."

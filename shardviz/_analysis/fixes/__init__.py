@@ -1,0 +1,33 @@
+"""Turns a finding's remedy into Python. No other package writes a fix.
+
+A fix runs as pasted. Beside `sv`, it uses only variables that were found where the user called, or
+that its comment explains.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from shardviz._analysis.fixes.for_layouts import LayoutFixes
+from shardviz._analysis.fixes.for_programs import program_fix
+from shardviz._records.communication import Program
+from shardviz._records.finding import SEVERITIES, Finding
+from shardviz._records.remedies import ProgramRemedy
+from shardviz._records.snapshot import Snapshot
+
+
+def with_fixes(
+    found: Iterable[Finding],
+    snapshot: Snapshot,
+    earlier: Snapshot | None = None,
+    program: Program | None = None,
+) -> list[Finding]:
+    """The findings with their code, the worst first. `earlier` may know how tensors used to lie."""
+    for_layout = LayoutFixes(snapshot, earlier)
+
+    def code(finding: Finding) -> str:
+        if isinstance(finding.remedy, ProgramRemedy):
+            return program_fix(finding.remedy, program)
+        return for_layout.code(finding.remedy, finding.names) if finding.remedy else ""
+
+    fixed = (replace(finding, fix=code(finding)) for finding in found)
+    return sorted(fixed, key=lambda finding: (SEVERITIES.index(finding.severity), -finding.nbytes))

@@ -1,0 +1,65 @@
+"""The fixes for a trace or an autodiff table."""
+
+from typing import assert_never
+
+from shardviz._analysis.fixes.literals import (
+    axes_code,
+    commented,
+    sizes_code,
+    strategy_code,
+)
+from shardviz._records import remedies
+from shardviz._records.communication import Program
+from shardviz._records.placement import Spec, spec_code
+from shardviz._records.snapshot import Variable
+
+_TRACED_MODEL = Variable("", "model", "model is what you traced")
+
+
+def program_fix(remedy: remedies.ProgramRemedy, program: Program | None) -> str:
+    traced = program and program.model
+    model = next(iter(traced.variables), _TRACED_MODEL) if traced else _TRACED_MODEL
+    mesh = f"sv.Mesh({sizes_code(program.mesh.axes if program and program.mesh else ())})"
+    match remedy:
+        case remedies.UseStrategy(uses):
+            if traced and traced.is_plan:  # it was traced as if it were sharded
+                return commented(f"sharder = {strategy_code(uses)}", "and trace with that")
+            return commented(
+                f"{model.code} = {mesh}.shard_model({model.code}, {strategy_code(uses)})",
+                model.meaning,
+            )
+        case remedies.KeepBatchSplit(axes):
+            code = f"{mesh}.keep_batch_split({model.code}, {axes_code(axes)})"
+            return commented(code, model.meaning)
+        case remedies.Constrain(spec, source):
+            sharding = f"jax.NamedSharding({mesh}.jax_mesh, {_spec(spec)})"
+            return commented(
+                f"import jax; x = jax.lax.with_sharding_constraint(x, {sharding})",
+                f"x is the array at {source or 'that point'}",
+                "keep this layout, or move one axis at a time" if any(spec) else "",
+            )
+        case remedies.MapOverShards(spec, op, source, is_sure):
+            options = f"mesh={mesh}.jax_mesh, in_specs={_spec(spec)}, out_specs={_spec(spec)}"
+            return commented(
+                f"import jax; op = jax.shard_map(op, {options}, check_vma=False)",
+                f"op is the {op} at {source or 'that point'}, as a function of the array",
+                "" if is_sure else "this is right only if it needs nothing from other shards",
+            )
+        case remedies.SplitGradients():
+            see = "see it with sv.trace(..., grad=sv.grad)"
+            return commented("grad = sv.grad", "in place of jax.grad", see)
+        case remedies.SplitResult(transform):
+            given = "f and x are what you gave autodiff"
+            if transform == "forward":
+                code = "import jax; y = jax.lax.with_sharding_constraint(f(x), x.sharding)"
+                return commented(code, given)
+            if transform == "grad":
+                code = "grads = sv.grad(lambda x: f(x).sum())(x)"
+                return commented(code, given, "likewise sv.value_and_grad, sv.jacrev and sv.jacfwd")
+            return commented(f"jacobian = sv.{transform}(f)(x)", given)
+        case _:
+            assert_never(remedy)
+
+
+def _spec(spec: Spec) -> str:
+    return f"jax.{spec_code(spec)}"

@@ -1,0 +1,62 @@
+"""Specs, meshes and sharders as Python source that needs no import but `sv`."""
+
+import fnmatch
+import glob
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from shardviz._analysis.folding import Fold, fold
+from shardviz._records import words
+from shardviz._records.placement import Spec
+from shardviz._records.remedies import Uses
+from shardviz._records.words import quoted
+
+
+class _Name(NamedTuple):
+    name: str
+
+
+def axes_code(axes: Sequence[str]) -> str:
+    listed = ", ".join(map(quoted, axes))
+    return f"({listed})" if len(axes) > 1 else listed or "None"
+
+
+def tuple_code(spec: Spec) -> str:
+    """Such as ("data", None), which `sv.move` takes for a PartitionSpec."""
+    return f"({', '.join(map(axes_code, spec))}{',' * (len(spec) == 1)})" if any(spec) else "()"
+
+
+def sizes_code(sizes: Iterable[tuple[str, int]]) -> str:
+    return "{" + ", ".join(f"{quoted(axis)}: {size}" for axis, size in sizes) + "}"
+
+
+def strategy_code(uses: Uses) -> str:
+    return f"sv.ParallelSharder({', '.join(f'{use}={quoted(axis)}' for use, axis in uses)})"
+
+
+def commented(code: str, *remarks: str) -> str:
+    comment = words.printable("; ".join(filter(None, remarks)))
+    return f"{code}  # {comment}" if comment else code
+
+
+def patterns(specs: Mapping[str, Spec], all_names: Sequence[str]) -> dict[str, Spec]:
+    """The same mapping, with globs that take in many layers and no other of `all_names`."""
+    sections = fold(list(map(_Name, specs)), lambda item: specs[item.name])
+    return {
+        pattern: specs[group.items[0].name]
+        for section in sections
+        for group in section.folds
+        for pattern in _globs(group, all_names)
+    }
+
+
+def _globs(group: Fold[_Name], all_names: Sequence[str]) -> list[str]:
+    def starred(name: str) -> str:
+        parts = zip(name.split("."), group.template, strict=True)
+        return ".".join(glob.escape(word) if isinstance(t, str) else "*" for word, t in parts)
+
+    globs = list(dict.fromkeys(starred(item.name) for item in group.items))
+    is_shorter = len(globs) < len(group.items)
+    if is_shorter and sum(len(fnmatch.filter(all_names, g)) for g in globs) == len(group.items):
+        return globs
+    return [glob.escape(item.name) for item in group.items]

@@ -1,0 +1,105 @@
+"""Moves some tensors and leaves the rest, which is what most fixes need."""
+
+import fnmatch
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import PartitionSpec
+
+from shardviz._api.layout import Layout
+from shardviz._api.mesh import Mesh
+from shardviz._model.facts import ModelFacts
+from shardviz._model.inspection import Inspection, inspect
+from shardviz._model.structure import Structure
+from shardviz._place import models
+from shardviz._records import words
+from shardviz._records.snapshot import Snapshot
+from shardviz._sharders.asking import Assignment
+from shardviz._sharders.rules import RuleSharder
+
+Model = TypeVar("Model")
+
+
+def move(
+    obj: Model,
+    tensors: Mapping[str, PartitionSpec | tuple[Any, ...]] | Iterable[str],
+    mesh: Any = None,
+    *,
+    values: object = None,
+    annotate: bool = False,
+) -> Model:
+    """Moves the named tensors, leaves all others as they are, and returns the model.
+
+    As with `shard_model`, a module changes in place, and a pytree comes back as a new tree.
+
+    Args:
+        obj: Anything that `show` reads, or a plan, for which it returns a new plan.
+        tensors: Names as the view gives them, or globs, each with a PartitionSpec or a tuple of
+            its entries. Names alone get their specs from the mesh's sharder.
+        mesh: A Mesh, axis sizes, or another model that lies on the mesh. By default, the mesh
+            that most of `obj` lies on.
+        values: An object with the same names, from which the tensors take their values.
+        annotate: Also makes each spec the tensor's Flax annotation.
+
+    Example:
+        model = sv.move(model, {"lm_head.weight": ("model", "data")})
+    """
+    patterns = [tensors] if isinstance(tensors, str) else list(tensors)
+    rules = RuleSharder(tensors) if isinstance(tensors, Mapping) else None
+    if isinstance(obj, Layout):
+        if not obj.planned or rules is None or mesh is not None or values is not None:
+            raise TypeError(
+                "Of layouts, move takes only a plan, and only with a spec for each name."
+            )
+        return Layout(_replanned(obj._snapshot, patterns, rules, annotate))  # type: ignore[return-value]
+    model = inspect(obj, everything=True)
+    names = _picked(model.snapshot, patterns)
+    mesh = _mesh_of(model, mesh)
+    sources = None if values is None else inspect(values, everything=True)
+    return models.move(obj, model, names, mesh.jax_mesh, mesh._choose(rules), sources, annotate)
+
+
+def _picked(snapshot: Snapshot, patterns: list[str]) -> set[str]:
+    names = set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"move takes names or globs, not {pattern!r:.60}.")
+        exact = [pattern] if pattern in snapshot.by_name else []
+        matched = exact or fnmatch.filter(snapshot.by_name, pattern)
+        if not matched:
+            known = words.some([repr(tensor.name) for tensor in snapshot.tensors])
+            raise ValueError(f"No tensor is called {pattern!r}. The names are {known}.")
+        names |= {snapshot.by_name[name].name for name in matched}
+    return names
+
+
+def _mesh_of(model: Inspection, given: Any) -> Mesh:
+    if isinstance(given, Mesh):
+        return given
+    is_sizes = isinstance(given, Mapping) and all(isinstance(size, int) for size in given.values())
+    if is_sizes or isinstance(given, str | jax.sharding.Mesh):
+        return Mesh(given)
+    found, _, snapshot = model if given is None else inspect(given, everything=True)
+    main = next((mesh for mesh in snapshot.meshes[:1] if mesh.named), None)
+    if main is None:
+        raise ValueError(
+            f"No tensor of this {snapshot.title} lies on a mesh. Pass one, as in "
+            "mesh=sv.Mesh.fsdp_mesh()."
+        )
+    mesh = Mesh.__new__(Mesh)  # its constructor refuses the abstract mesh of a tree of shapes
+    mesh.jax_mesh = next(t.sharding.mesh for t in found if t.layout.placement.mesh == main)
+    mesh._sharder = None
+    return mesh
+
+
+def _replanned(plan: Snapshot, patterns: list[str], rules: RuleSharder, annotate: bool) -> Snapshot:
+    names = _picked(plan, patterns)
+    picked = [tensor for tensor in plan.tensors if tensor.name in names]
+    assignment = Assignment(rules, Structure(picked, ModelFacts()), plan.meshes[0])
+    moved = {
+        tensor.name: replace(tensor, annotation=tensor.placement.spec) if annotate else tensor
+        for tensor in assignment.layouts(picked, abstract=True)
+    }
+    return replace(plan, tensors=tuple(moved.get(t.name, t) for t in plan.tensors), variables=())

@@ -1,0 +1,109 @@
+"""Finds every array that is on a device now, and the variable that reaches it."""
+
+import contextlib
+from collections import deque
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import jax
+
+from shardviz._compat import jax_internals
+from shardviz._read.leaves import Modules, is_readable, leaves
+from shardviz._read.members import Member, is_module, is_tensor, is_torch
+from shardviz._read.objects import Found, found_among
+from shardviz._read.variables import (
+    Reference,
+    notebook_namespace,
+    parts_of,
+    user_frame,
+    variables_of,
+)
+from shardviz._records.snapshot import Variable
+
+UNREACHED = "(no variable)"
+_MAX_DEPTH = 4
+_MAX_STEPS = 50_000
+
+
+def live_tensors(modules: Modules) -> tuple[list[Found], tuple[Variable, ...]]:
+    """It reads no data, and allocates nothing on a device."""
+    frame, notebook = user_frame(), notebook_namespace()
+    variables = variables_of(frame)
+    while frame and (frame := frame.f_back):  # a helper may be calling for a script or a notebook
+        if frame.f_globals is notebook or frame.f_globals.get("__name__") == "__main__":
+            variables = variables | {
+                k: v for k, v in variables_of(frame).items() if k not in variables
+            }
+    members, named = [], []
+    for reference, value in _holders(variables):
+        if own := _on_devices(reference.code, value, modules):
+            members += own
+            named.append(Variable(reference.code, reference.code, "", reference.is_assignable))
+    found = _distinct(found_among(members, gradients=True), seen := set[Hashable]())
+    outputs = notebook.get("Out")
+    for number, value in list(outputs.items()) if isinstance(outputs, dict) else ():
+        old = [m._replace(kind="old output") for m in _on_devices(f"Out[{number}]", value, {})]
+        found += _distinct(found_among(old), seen)
+    # The widest first, so that the shards of an array are known for what they are.
+    arrays = sorted(_live_arrays(), key=lambda a: (-len(a.sharding.device_set), -a.nbytes, a.shape))
+    rest = [array for array in arrays if _is_new(array, seen)]
+    unreached = [Member(f"{UNREACHED}.{i}", array, "unreached") for i, array in enumerate(rest)]
+    return found + found_among(unreached), tuple(named)
+
+
+def _holders(variables: Mapping[str, Any]) -> Iterator[tuple[Reference, Any]]:
+    """The variables that `show` could read, and such values inside objects of the user's own."""
+    queue = deque((Reference(name), value) for name, value in variables.items())
+    seen: set[int] = set()
+    for _ in range(_MAX_STEPS):
+        if not queue:
+            return
+        reference, value = queue.popleft()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        readable = is_readable(value)
+        if readable:
+            yield reference, value
+        if len(reference.steps) < _MAX_DEPTH and not is_module(value):
+            # What a readable container holds is read with it, unless that is an object to open.
+            parts = parts_of(reference, value)
+            queue += (part for part in parts if not (readable and is_readable(part[1])))
+
+
+def _on_devices(name: str, value: object, modules: Modules) -> list[Member]:
+    def is_on_device(tensor: Any) -> bool:
+        if is_torch(tensor) and not hasattr(tensor, "jax"):
+            return tensor.device.type not in ("cpu", "meta") or type(tensor).__name__ == "DTensor"
+        return is_torch(tensor) or isinstance(tensor, jax.Array)
+
+    with contextlib.suppress(ValueError):  # a huge list of data is no model
+        found = leaves({name: value}, modules, optimizers=True, cautious=True)
+        return [
+            member for member in found if is_tensor(member.value) and is_on_device(member.value)
+        ]
+    return []
+
+
+def _distinct(found: list[Found], seen: set[Hashable]) -> list[Found]:
+    """Without what has no memory of its own: deleted arrays, views, and what is listed."""
+    placed = (tensor for tensor in found if tensor.layout.placement.mesh and not tensor.is_view)
+    widest_first = sorted(placed, key=lambda tensor: -tensor.layout.placement.device_count)
+    kept = {id(tensor) for tensor in widest_first if _is_new(tensor.array, seen)}
+    return [tensor for tensor in found if id(tensor) in kept]
+
+
+def _is_new(array: Any, seen: set[Hashable]) -> bool:
+    buffers = jax_internals.buffers(array) if isinstance(array, jax.Array) else {id(array)}
+    is_new = not buffers <= seen
+    seen |= buffers
+    return is_new
+
+
+def _live_arrays() -> list[jax.Array]:
+    if not jax_internals.backend_started():
+        return []
+    platforms = dict.fromkeys([jax.default_backend(), *jax_internals.started_platforms()])
+    return [
+        array for name in platforms for array in jax.live_arrays(name) if not array.is_deleted()
+    ]

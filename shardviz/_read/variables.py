@@ -1,0 +1,202 @@
+"""Finds what the user's code calls an object."""
+
+import contextlib
+import dis
+import inspect
+import keyword
+import re
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple
+
+from shardviz._compat import frames
+from shardviz._read.members import is_module, is_tensor, is_torch_module
+from shardviz._records.snapshot import Variable
+from shardviz._records.words import quoted
+
+_HISTORY = re.compile(r"_{1,3}|_\d+|_i+\d*|_[iod]h|In|Out|__\w+__|exit|quit")
+_OPAQUE = (str, bytes, int, float, type(None), type, ModuleType, FrameType)
+_MAX_STEPS = 3_000
+_MAX_ITEMS = 200
+
+
+class Reference(NamedTuple):
+    """A way from a variable to an object, such as `state["params"]`."""
+
+    variable: str
+    steps: tuple[tuple[bool, Any], ...] = ()
+    """Each is whether it takes an attribute or an item, and which."""
+    is_assignable: bool = True
+
+    @property
+    def code(self) -> str:
+        return self.variable + "".join(
+            f".{key}" if is_attribute else f"[{quoted(key) if isinstance(key, str) else key}]"
+            for is_attribute, key in self.steps
+        )
+
+    def follow(self, variables: Mapping[str, Any]) -> Any:
+        value = variables[self.variable]
+        for is_attribute, key in self.steps:
+            value = getattr(value, key) if is_attribute else value[key]
+        return value
+
+
+def user_frame() -> FrameType | None:
+    """The innermost frame that isn't shardviz's own."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in (
+        "shardviz",
+        "contextlib",
+        "functools",
+    ):
+        frame = frame.f_back
+    return frame
+
+
+def variables_of(frame: FrameType | None, local: bool = True) -> dict[str, Any]:
+    """What code in this frame can name, the locals first, and without a notebook's history."""
+    if frame is None:
+        return {}
+    own = frames.local_variables(frame) if local else {}
+    visible = own | {
+        name: value for name, value in list(frame.f_globals.items()) if name not in own
+    }
+    return {
+        name: v for name, v in visible.items() if _is_name(name) and not _HISTORY.fullmatch(name)
+    }
+
+
+def notebook_namespace() -> dict[str, Any]:
+    ipython = sys.modules.get("IPython")
+    return getattr(ipython and ipython.get_ipython(), "user_ns", {})
+
+
+def names_on_current_line(frame: FrameType) -> set[str]:
+    on_line = (
+        i
+        for i in dis.get_instructions(frame.f_code)
+        if i.positions and i.positions.lineno == frame.f_lineno
+    )
+    loaded = (i.argval for i in on_line if "LOAD" in i.opname)
+    return {
+        n for each in loaded for n in (each if type(each) is tuple else [each]) if type(n) is str
+    }
+
+
+def _is_name(name: object) -> bool:
+    return isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name)
+
+
+def parts_of(reference: Reference, value: Any) -> Iterator[tuple[Reference, Any]]:
+    """What a container, a module or a plain object holds. It runs no code of theirs."""
+    cls = type(value)
+    if issubclass(cls, _OPAQUE) or (inspect.isroutine(value) and not is_module(value)):
+        return
+    steps: Any
+    if issubclass(cls, dict):
+        steps = ((False, key, item) for key, item in dict.items(value) if type(key) in (str, int))
+    elif issubclass(cls, list | tuple | deque):
+        steps = ((False, position, item) for position, item in enumerate(value))
+    elif is_torch_module(value):
+        listed = hasattr(cls, "__getitem__") and hasattr(cls, "__len__")
+        steps = (
+            (False, int(key), child) if listed and key.isdecimal() else (True, key, child)
+            for key, child in value.named_children()
+        )
+    else:
+        attributes = {} if is_tensor(value) else _attributes(value)
+        steps = ((True, key, item) for key, item in attributes.items())
+    is_mutable = not issubclass(cls, tuple) and not getattr(
+        getattr(cls, "__dataclass_params__", None), "frozen", False
+    )
+    for is_attribute, key, item in list(islice(steps, _MAX_ITEMS)):
+        if not is_attribute or _is_name(key):
+            yield (
+                Reference(reference.variable, (*reference.steps, (is_attribute, key)), is_mutable),
+                item,
+            )
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))
+    except (AttributeError, TypeError):
+        return {}
+
+
+def references(obj: object, variables: Mapping[str, Any]) -> list[Reference]:
+    """The shortest ways to an object. The search is brief, so it can miss one that lies deep."""
+    level = [(Reference(name), value) for name, value in variables.items()]
+    seen: set[int] = set()
+    steps = 0
+    while level:
+        if found := [reference for reference, value in level if value is obj]:
+            return found
+        below: list[tuple[Reference, Any]] = []
+        for reference, value in level:
+            if id(value) not in seen and steps + len(below) < _MAX_STEPS:
+                seen.add(id(value))
+                below += parts_of(reference, value)
+        level, steps = below, steps + len(below)
+    return []
+
+
+def variables_for(obj: object) -> tuple[Variable, ...]:
+    """What a fix is to call the object, or each item of a dict that was made just to show them.
+
+    Only the top-level variables of a notebook or script count, since that is where a fix is pasted.
+    """
+    variables = variables_of(user_frame(), local=False)
+
+    def variable(prefix: str, value: object) -> Variable | None:
+        found = sorted(references(value, variables), key=lambda r: r.variable != "model")
+        usable = (r for r in found if r.is_assignable or is_module(value))
+        return next((Variable(prefix, r.code, is_assignable=r.is_assignable) for r in usable), None)
+
+    if whole := variable("", obj):
+        return (whole,)
+    if type(obj) is dict and 0 < len(obj) <= 8 and all(type(key) is str and key for key in obj):
+        parts = [variable(key, value) for key, value in obj.items()]
+        return tuple(filter(None, parts)) if all(parts) else ()
+    return ()
+
+
+class Rebinding:
+    """Follows the caller's variable for an object, as `params = step(params)` gives it another."""
+
+    def __init__(self, obj: Any) -> None:
+        self._frame, self._obj = user_frame(), obj
+        variables = variables_of(self._frame)
+        # Other names for the object may be given new values for reasons of their own.
+        in_call = names_on_current_line(self._frame) if self._frame else set()
+        named = {name: value for name, value in variables.items() if name in in_call}
+
+        def ways(value: object) -> list[Reference]:
+            return references(value, named) or references(value, variables)
+
+        self._whole = ways(obj)
+        self._parts = {}
+        if not self._whole and type(obj) in (dict, list, tuple):  # made for this call alone
+            items = obj.items() if type(obj) is dict else enumerate(obj)
+            self._parts = {key: ways(item) for key, item in islice(items, _MAX_ITEMS)}
+        self.is_found = bool(self._whole or (self._parts and all(self._parts.values())))
+
+    def latest(self) -> Any:
+        variables = variables_of(self._frame)
+
+        def follow(old: object, ways: list[Reference]) -> object:
+            for way in ways:
+                with contextlib.suppress(LookupError, AttributeError, TypeError):  # it was deleted
+                    if (new := way.follow(variables)) is not old and new is not None:
+                        return new
+            return old
+
+        if not self._parts:
+            return follow(self._obj, self._whole)
+        items = self._obj.items() if type(self._obj) is dict else enumerate(self._obj)
+        followed = {key: follow(item, self._parts.get(key, [])) for key, item in items}
+        return followed if type(self._obj) is dict else type(self._obj)(followed.values())

@@ -1,0 +1,287 @@
+"""Every fix runs as pasted, moves only the tensors that it names, and clears its finding."""
+
+import re
+
+import flax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import torch
+import torchax
+from flax import nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.sharding import PartitionSpec as P
+from packaging.version import Version
+from torch import nn
+
+import shardviz as sv
+from support import jax_mesh, llama, put
+
+SIZES = {"data": 2, "model": 4}
+BOTH = sv.ParallelSharder(fsdp="data", tensor="model")
+SHAPE = (512, 512)
+ANNOTATION = "out_sharding" if Version(flax.__version__) >= Version("0.12.4") else "sharding_names"
+
+
+def paste(code, shown, **variables):
+    """Looks at `shown` in a script with these variables and `sv` alone, and runs the fix there."""
+    script = {"sv": sv, **variables}
+    before = eval(f"sv.layout({shown})", script)
+    script["layout"] = before
+    finding = next(f for f in eval("layout.findings", script) if f.code == code)
+    del script["layout"]
+    exec(finding.fix, script)
+    after = eval(f"sv.layout({shown})", script)
+    assert code not in [f.code for f in after.findings]
+    if finding.names:
+        # A weight's gradient and state go with it, and end in its name.
+        assert all(c.name.endswith(finding.names) for c in sv.diff(before, after).changes)
+    return finding, after, script
+
+
+def as_tree(arrays):
+    return {"layers": [{"w": array} for array in arrays]}
+
+
+def as_torch(arrays):
+    model = nn.Sequential(*(nn.Module() for _ in arrays))
+    for layer, array in zip(model, arrays, strict=True):
+        is_host = isinstance(array, np.ndarray)
+        tensor = torch.from_numpy(array) if is_host else sv.interop.torch_view(array)
+        layer.register_buffer("w", tensor)
+    return model
+
+
+class Stack(nnx.Module):
+    def __init__(self, arrays):
+        self.layers = nnx.List([nnx.Param(array) for array in arrays])
+
+
+def as_trainer(arrays):
+    class Trainer:
+        params = None
+
+    trainer = Trainer()
+    trainer.params = as_tree(arrays)
+    return trainer
+
+
+KINDS = {
+    "tree": (as_tree, "net"),
+    "torch": (as_torch, "net"),
+    "nnx": (Stack, "net"),
+    "attribute": (as_trainer, "net.params"),
+    "literal": (as_tree, "{'params': net}"),
+}
+ODD_ONES = {
+    "one-device": lambda: jnp.ones(SHAPE),
+    "uneven": lambda: jnp.ones(SHAPE),
+    "on-host": lambda: np.ones(SHAPE, "float32"),
+    "mixed-meshes": lambda: put(SHAPE, "x", mesh=jax_mesh(range(7, -1, -1), x=8)),
+    "replicated": lambda: put(SHAPE),
+    "partly-replicated": lambda: put(SHAPE, None, "model"),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("code", ODD_ONES)
+def test_one_odd_tensor_joins_the_rest(code, kind):
+    make, shown = KINDS[kind]
+    arrays = [put(SHAPE, "data", "model"), ODD_ONES[code](), put(SHAPE, "data", "model")]
+    finding, after, _ = paste(code, shown, net=make(arrays))
+    assert len(finding.names) == 1
+    assert "#" not in finding.fix
+    assert after.findings == []
+    assert {tensor.placement.spec for tensor in after.values()} == {(("data",), ("model",))}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("code", ["one-device", "on-host"])
+def test_a_model_that_was_never_sharded(code, kind):
+    make, shown = KINDS[kind]
+    _, after, _ = paste(code, shown, net=make([ODD_ONES[code](), ODD_ONES[code]()]))
+    assert {tensor.copies for tensor in after.values()} == {1}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_unused_axis(kind):
+    make, shown = KINDS[kind]
+    _, after, _ = paste("unused-axis", shown, net=make([put(SHAPE, "model"), put(SHAPE, "model")]))
+    assert after.findings == []
+
+
+def test_a_stray_head_leaves_tensor_parallelism_alone():
+    model = sv.Mesh(SIZES).shard_model(llama(tie_word_embeddings=False), BOTH)
+    healthy = sv.layout(model)
+    with torchax.default_env():
+        model.lm_head = nn.Linear(64, 256, bias=False).to("jax")
+    weight = np.asarray(model.lm_head.weight.jax())
+    finding, after, _ = paste("one-device", "llm", llm=model)
+    assert finding.names == ("lm_head.weight",)
+    assert not sv.diff(healthy, after)
+    np.testing.assert_array_equal(model.lm_head.weight.jax(), weight)
+
+
+@pytest.mark.parametrize("stray", [lambda: jnp.ones(SHAPE), lambda: put(SHAPE)])
+def test_a_stray_gradient(stray):
+    model = sv.Mesh(SIZES, BOTH).shard_model(nn.Linear(*SHAPE, bias=False))
+    with torchax.default_env():
+        model.weight.grad = sv.interop.torch_view(stray())
+    paste("unlike-parameters", "model", model=model)
+    assert model.weight.grad.jax().sharding == model.weight.jax().sharding
+
+
+@pytest.mark.parametrize("shown", ["{'params': p, 'opt_state': s}", "state"])
+def test_optimizer_state_beside_its_parameters(shown):
+    params = {"a": put(SHAPE, "data", "model"), "b": put(SHAPE, "model", "data")}
+    state = jax.jit(optax.adam(0.1).init)(params)
+    variables = {"p": params, "s": state}
+    if shown == "state":
+        variables = {"state": {"params": params, "opt_state": state}}
+    finding, after, _ = paste("unlike-parameters", shown, **variables)
+    assert "model =" not in finding.fix
+    assert after["opt_state.0.nu.b"].placement == after["params.b"].placement
+
+
+def test_a_torch_optimizers_state():
+    model = sv.Mesh(SIZES, BOTH).shard_model(nn.Linear(*SHAPE, bias=False))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    optimizer.state[model.weight]["momentum_buffer"] = sv.interop.torch_view(jnp.ones(SHAPE))
+    paste("unlike-parameters", "{'net': net, 'opt': opt}", net=model, opt=optimizer)
+    momentum = optimizer.state[model.weight]["momentum_buffer"]
+    assert momentum.jax().sharding == model.weight.jax().sharding
+
+
+CUT_HEADS = sv.RuleSharder({"*.[qkv]_proj.weight": P("model"), "*.o_proj.weight": P(None, "model")})
+ODD_HEADS = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
+MODELS = {
+    "split-heads": (lambda: llama(**ODD_HEADS), CUT_HEADS),
+    "split-qkv": (
+        lambda: nn.TransformerEncoderLayer(32, 4, 64),
+        sv.RuleSharder({"*.in_proj_weight": P("model")}),
+    ),
+    "replicated": (
+        lambda: llama(vocab_size=4096, tie_word_embeddings=False),
+        sv.RuleSharder({"lm_head.weight": P()}, default=BOTH),
+    ),
+    "partly-replicated": (
+        lambda: llama(intermediate_size=4096),
+        sv.RuleSharder({"*.up_proj.weight": P("model")}, default=BOTH),
+    ),
+    "unused-axis": (llama, sv.ParallelSharder(tensor="model")),
+}
+
+
+@pytest.mark.parametrize("code", MODELS)
+@pytest.mark.parametrize("how", ["live", "plan", "training plan", "saved plan"])
+def test_a_sharders_mistakes(code, how, tmp_path):
+    make, sharder = MODELS[code]
+    if how == "live":
+        net = sv.Mesh(SIZES).shard_model(make(), sharder)
+    else:
+        net = sv.plan(make(), SIZES, sharder, optimizer="adam" if how == "training plan" else None)
+    if how == "saved plan":
+        net.save(tmp_path / "a.json")
+        net = sv.load(tmp_path / "a.json")
+    finding, after, _ = paste(code, "net", net=net)
+    assert "shard_model" not in finding.fix
+    assert [f.code for f in after.findings if f.severity != "note"] == []
+
+
+def test_a_lost_tie():
+    with torchax.default_env():
+        model = sv.Mesh(SIZES, BOTH).shard_model(llama().to("jax"))
+    script = {"sv": sv, "both": {"teacher": model}}
+    (finding,) = eval("sv.layout(both).findings", script)
+    exec(finding.fix, script)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+class Layer(nnx.Module):
+    def __init__(self, array):
+        self.w = nnx.Param(array)
+        self.w.set_metadata(**{ANNOTATION: ("r", "c")})
+
+
+def test_a_stacked_weight_stays_and_its_annotation_changes():
+    array = put((4, 64, 64), None, "r", "c", mesh=jax_mesh(r=2, c=4))
+    model = Layer(array)
+    finding, after, _ = paste("annotation", "net", net=model)
+    assert "annotation of one layer" in finding.headline
+    assert model.w[...].sharding == array.sharding
+    assert after["w"].annotation == ((), ("r",), ("c",))
+
+
+def test_a_weight_that_ignores_its_annotation_moves():
+    model = Layer(put((64, 64), "c", "r", mesh=jax_mesh(r=2, c=4)))
+    paste("annotation", "net", net=model)
+    assert model.w[...].sharding.spec == P("r", "c")
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from(["llama-3.1-8b", "llama-3.1-70b"]),
+    st.sampled_from(
+        [
+            {"data": 1, "model": 128},
+            {"replica": 2, "data": 16, "model": 8},
+            {"data": 3, "model": 2},
+            {"fsdp": 2},
+            {"model": 8},
+            {"x": 4, "y": 2},
+        ]
+    ),
+    st.sampled_from([None, "adam", optax.adafactor(0.1)]),
+    st.sampled_from(["v5e", "4GiB"]),
+    st.booleans(),
+)
+def test_the_fix_for_a_plan_that_doesnt_fit_fits(model, sizes, optimizer, chip, whole):
+    sharder = (lambda *_: P()) if whole else None
+    plan = sv.plan(model, sizes, sharder, optimizer=optimizer, chip=chip)
+    fixes = [f.fix for f in plan.findings if f.code == "over-capacity"]
+    assert fixes or not (whole and optimizer)
+    for fix in fixes:
+        exec(fix, script := {"sv": sv})
+        again = sv.plan(model, script["mesh"], script["sharder"], optimizer=optimizer, chip=chip)
+        assert [f.code for f in again.findings if f.severity != "note"] == []
+
+
+class WithDropout(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.linear, self.dropout = nnx.Linear(64, 64, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x):
+        return self.dropout(self.linear(x))
+
+
+@pytest.mark.parametrize("jit", [nnx.jit, lambda f: f])
+def test_our_grad_takes_an_nnx_model_with_dropout(jit):
+    def loss(model):
+        return model(jnp.ones((8, 64))).sum()
+
+    model = sv.Mesh.fsdp_mesh().shard_model(WithDropout())
+    grads, expected = jit(sv.grad(loss))(model), nnx.grad(loss)(WithDropout())
+    np.testing.assert_allclose(grads.linear.kernel[...], expected.linear.kernel[...], rtol=1e-5)
+    assert (
+        sv.layout(grads)["linear.kernel"].placement == sv.layout(model)["linear.kernel"].placement
+    )
+
+
+def test_a_fix_explains_a_variable_that_it_couldnt_find():
+    params = {"w": put(SHAPE, "data"), "odd": jnp.ones(SHAPE)}
+    fix = sv.layout(params).findings[0].fix
+    assert re.fullmatch(r"model = sv\.move\(model, .*  # model is what you showed", fix)
+
+
+def test_move_changes_nothing_after_a_wrong_name_or_spec():
+    model = sv.Mesh(SIZES, BOTH).shard_model(llama())
+    before = sv.layout(model)
+    with pytest.raises(ValueError, match=r"No tensor is called 'lm_heed\.weight'"):
+        sv.move(model, {"*.q_proj.weight": (), "lm_heed.weight": ()})
+    with pytest.raises(sv.ShardingError, match=r"(?s)model\.norm\.weight.*nope"):
+        sv.move(model, {"*.q_proj.weight": (), "model.norm.weight": ("nope",)})
+    assert not sv.diff(before, model)

@@ -1,0 +1,152 @@
+"""What is on my devices: `show`, `layout` and `watch` with no argument."""
+
+import json
+import textwrap
+
+import jax.numpy as jnp
+import pytest
+import torch
+from torch import nn
+
+import shardviz as sv
+from support import llama, run_python
+
+CELLS = """
+import jax, jax.numpy as jnp, numpy as np, shardviz as sv, json
+sv.ensure_devices(8)
+mesh = sv.Mesh.fsdp_mesh()
+def split(n): return mesh.shard_model(np.ones((n, 256), "float32"))
+---
+params = {"w": split(64), "b": split(8)}
+same = params["w"]
+shard = same.addressable_shards[0].data
+on_host = np.ones(4096)
+class Trainer: pass
+trainer = Trainer()
+trainer.state = [split(16)]
+hidden = (lambda array: lambda: array)(split(128))
+---
+split(256)
+---
+held = {}
+for array in jax.live_arrays():
+    for part in array.addressable_shards:
+        held[part.data.unsafe_buffer_pointer()] = (part.device.id, part.data.nbytes)
+truth = [sum(n for d, n in held.values() if d == device) for device in range(8)]
+del array, part
+count = len(jax.live_arrays())
+with jax.transfer_guard("disallow_explicit"):
+    layout = sv.layout()
+    text, html = str(layout), layout.to_html()
+facts = {
+    "tensors": {name: [t.shape[0], t.kind] for name, t in layout.items()},
+    "bytes": list(layout.device_nbytes.values()) == truth,
+    "allocated": len(jax.live_arrays()) - count,
+    "text": text,
+}
+---
+with sv.watch() as watched:
+    fresh = jnp.ones((512, 256))
+    del trainer
+facts["changes"] = {change.name: change.kind for change in watched.diff.changes}
+for code in ("one-device", "unreached"):
+    exec(next(f.fix for f in sv.layout().findings if f.code == code and f.fix))
+facts["after"] = {name: t.copies for name, t in sv.layout().items()}
+facts["fresh"] = len(fresh.sharding.device_set)
+---
+print("FACTS", json.dumps(facts))
+"""
+
+
+@pytest.fixture(scope="module")
+def facts(tmp_path_factory):
+    script = f"""
+        from IPython.core.interactiveshell import InteractiveShell
+        for cell in {CELLS!r}.split("---"):
+            InteractiveShell.instance().run_cell(cell, store_history=True).raise_error()
+    """
+    printed = run_python(script, IPYTHONDIR=str(tmp_path_factory.mktemp("ipython")))
+    return json.loads(printed.rpartition("FACTS")[2])
+
+
+def test_every_array_is_listed_once_under_its_variable(facts):
+    assert facts["tensors"] == {
+        "params.w": [64, ""],
+        "params.b": [8, ""],
+        "trainer.state.0": [16, ""],
+        "Out[3]": [256, "old output"],
+        "(no variable).0": [128, "unreached"],
+    }
+    assert facts["bytes"]
+
+
+def test_it_allocates_nothing(facts):
+    assert facts["allocated"] == 0
+
+
+def test_what_no_variable_reaches_is_said_and_gets_no_tick(facts):
+    assert "kept only by the notebook's Out" in facts["text"]
+    assert "reached by no variable" in facts["text"]
+    assert "✓" not in facts["text"]
+
+
+def test_watch_sees_arrays_come_and_go(facts):
+    assert facts["changes"] == {"fresh": "added", "trainer.state.0": "removed"}
+
+
+def test_its_fixes_run(facts):
+    assert facts["fresh"] == 8
+    assert "Out[3]" not in facts["after"]
+
+
+def test_a_callers_locals_name_the_arrays():
+    model = sv.Mesh.fsdp_mesh().shard_model(nn.Linear(8, 8))
+    batch = jnp.ones((3, 5))
+    layout = sv.layout()
+    assert layout["batch"].shape == batch.shape
+    assert layout["model.weight"].shape == model.weight.shape
+
+
+def test_before_jax_starts_there_is_nothing_and_it_stays_unstarted():
+    printed = run_python("import shardviz as sv; sv.show(); print(len(sv.ensure_devices(8)))")
+    assert printed.splitlines()[-1] == "8"
+    assert "no tensors" in printed
+
+
+def test_a_device_that_reports_its_memory(tmp_path):
+    script = textwrap.dedent("""
+        import jax, shardviz as sv
+        sv.ensure_devices(2)
+        stats = {"bytes_in_use": 3 * 2**30, "bytes_limit": 16 * 2**30}
+        jax.Device.memory_stats = lambda device: stats
+        x = jax.numpy.ones(8)
+        sv.layout().save("a.json")
+        assert str(sv.load("a.json")) == str(sv.layout())
+        sv.show()
+    """)
+    assert "3.0 GiB of 16.0 GiB" in run_python(script, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_torch_optimizers_state_goes_by_its_parameters_names(named):
+    model = sv.Mesh.fsdp_mesh().shard_model(nn.Sequential(nn.Linear(16, 8)))
+    optimizer = torch.optim.AdamW(model.named_parameters() if named else model.parameters())
+    with pytest.raises(ValueError, match="no state until its first step"):
+        sv.layout(optimizer)
+    with sv.keep_sharding():
+        for parameter in model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        optimizer.step()
+    layout = sv.layout(optimizer)
+    moments = [name for name in layout if "exp_avg_sq" in name]
+    assert [("0.weight" in name, "0.bias" in name) for name in moments] == [(1, 0), (0, 1)]
+    assert layout[moments[0]].kind == "optimizer state"
+    assert layout[moments[0]].placement == sv.layout(model)["0.weight"].placement
+    sv.check({"model": model, "optimizer": optimizer})
+
+
+def test_a_transformers_cache():
+    cache = llama()(torch.zeros((2, 5), dtype=torch.long), use_cache=True).past_key_values
+    assert {name: tensor.shape for name, tensor in sv.layout(cache).items()} == {
+        f"layers.{layer}.{part}": (2, 4, 5, 8) for layer in (0, 1) for part in ("keys", "values")
+    }
