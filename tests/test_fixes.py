@@ -1,5 +1,6 @@
 """Every fix runs as pasted, moves only the tensors that it names, and clears its finding."""
 
+import ast
 import re
 
 import flax
@@ -189,6 +190,14 @@ def test_a_sharders_mistakes(code, how, tmp_path):
     finding, after, _ = paste(code, "net", net=net)
     assert "shard_model" not in finding.fix
     assert [f.code for f in after.findings if f.severity != "note"] == []
+
+
+def test_the_rules_in_a_plans_fix_can_go_to_a_sharder():
+    make, sharder = MODELS["partly-replicated"]
+    plan = sv.plan(make(), SIZES, sharder, optimizer="adam")
+    rules = ast.literal_eval(re.search(r"\{.*\}", plan.findings[0].fix)[0])
+    assert len(rules) == 1
+    sv.check(sv.plan(make(), SIZES, sv.RuleSharder(rules, default=sharder), optimizer="adam"))
 
 
 def test_a_lost_tie():

@@ -152,30 +152,35 @@ def test_the_updates_of_an_nnx_step_are_outputs():
 
 UNPARTITIONED = {
     "fft": lambda x: jnp.fft.fft(x).real,
+    "cumsum": lambda x: jnp.cumsum(x, 0),
     "top_k": lambda x: jax.lax.top_k(x, 64)[0],
 }
 
 
+@pytest.mark.parametrize("spec", [(("data", "model"),), ("data", "model"), ("model",)])
 @pytest.mark.parametrize("name", UNPARTITIONED)
-def test_work_on_a_gathered_array_is_flagged_and_its_fix_helps(name):
-    mesh = jax_mesh(data=8)
-    x = put((8, 64, 64), "data", mesh=mesh) % 7
+def test_work_on_a_gathered_array_is_flagged_and_its_fix_helps(name, spec):
+    x = put((8, 64, 64), *spec) % 7
+
+    x_sharding = x.sharding
 
     def traced(op):
         def step(x):
-            return jax.lax.with_sharding_constraint(op(x) * 2, NamedSharding(mesh, P("data")))
+            return jax.lax.with_sharding_constraint(op(x) * 2, x_sharding)
 
         return sv.trace(step, x)
 
     before = traced(UNPARTITIONED[name])
     (finding,) = before.findings
     assert finding.code == "unpartitioned"
-    assert f"test_verdicts.py:{UNPARTITIONED[name].__code__.co_firstlineno}" in finding.detail
+    assert f"test_verdicts.py:{UNPARTITIONED[name].__code__.co_firstlineno}" in finding.message
     names = {"sv": sv, "op": UNPARTITIONED[name]}
     exec(finding.fix, names)
     after = traced(names["op"])
-    assert (after.findings, after.nbytes) == ([], 0)
-    np.testing.assert_allclose(names["op"](x), UNPARTITIONED[name](x), atol=1e-4)
+    assert after.findings == []
+    assert "all-gather" not in {c.kind for c in after.collectives}
+    assert after.nbytes <= (before.nbytes if name == "cumsum" else 0)
+    np.testing.assert_allclose(jax.jit(names["op"])(x), UNPARTITIONED[name](x), atol=1e-4)
 
 
 def test_a_gathered_weight_is_no_wasted_work():

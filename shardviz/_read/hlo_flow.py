@@ -12,6 +12,7 @@ from shardviz._records.types import Shape
 _RESHAPES = ("copy", "reshape", "transpose", "convert", "bitcast")
 _PLUMBING = (*_RESHAPES, "tuple", "get-tuple-element", "all-gather")
 _SAME_EVERYWHERE = ("all-gather", "all-reduce", "constant", "iota")
+_FAMILIAR_NAMES = {"conditional": "callback", "reduce-window": "cumulative or windowed op"}
 _SEARCH_LIMIT = 500
 
 
@@ -43,7 +44,9 @@ def spec_before(chain: list[Instruction], rank: int, mesh: DeviceMesh) -> Spec:
         if step.opcode != "all-gather":
             break
         axes = axes_of(device_groups(step.rest, len(mesh)), mesh)
-        spec[int(step.find(r"dimensions=\{(\d+)"))] += axes
+        spec[int(step.find(r"dimensions=\{(\d+)"))] += tuple(
+            a for a in axes if a not in sum(spec, ())
+        )
     return tuple(spec)
 
 
@@ -130,10 +133,10 @@ def work_of(
             moved = list(map(int, step.find(r"dimensions=\{([\d,]*)").split(",")))
             order = [moved[dim] for dim in order]
         elif step.opcode == "reshape":  # the user's dimensions are lost
-            return Work(name, shape, spec, tuple(range(rank)))
+            return Work(_FAMILIAR_NAMES.get(name, name), shape, spec, tuple(range(rank)))
     back = [order.index(dim) for dim in range(rank)]
     return Work(
-        "callback" if op.opcode == "conditional" else name,
+        _FAMILIAR_NAMES.get(name, name),
         tuple(shape[dim] for dim in back),
         tuple(spec[dim] for dim in back),
         None if along is None else tuple(order[dim] for dim in along),

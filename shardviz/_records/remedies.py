@@ -78,6 +78,8 @@ class MapOverShards:
     source: str
     is_sure: bool
     """False if the op is not known, and may need more than its own shard."""
+    other_axes_free: bool
+    """Whether the compiler is to go on splitting the op over the axes that `spec` doesn't name."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from shardviz._analysis.findings.wording import finding, subject
@@ -79,12 +80,14 @@ def _unpartitioned(program: Program) -> Iterator[Finding]:
     largest = max(wasted, key=lambda gather: gather.collective.nbytes)
     work, source = largest.work, largest.collective.source
     assert work is not None
+    is_whole, work = _with_all_axes(work, program)
     spec = _beside_the_work(work, program.mesh)
     remedy: Remedy
     if work.along is None and not work.is_custom:  # an ordinary op, which was told to be whole
         remedy, why = remedies.Constrain(work.spec, source), "Something asks for it whole"
     elif spec:
-        remedy = remedies.MapOverShards(spec, work.op, source, is_sure=work.along is not None)
+        has_more = not (is_whole or work.is_custom)
+        remedy = remedies.MapOverShards(spec, work.op, source, work.along is not None, has_more)
         why = f"The compiler doesn't split the {work.op}"
     else:
         remedy = remedies.Constrain(((),) * len(work.shape), source)
@@ -93,9 +96,27 @@ def _unpartitioned(program: Program) -> Iterator[Finding]:
         "unpartitioned",
         [gather.collective for gather in wasted],
         f"{subject(wasted, 'is', 'are', 'array')} gathered, worked on whole and split again.",
-        f"{why}{source and f', at {source}'}.",
+        f"{why}, at {source}." if source and source != largest.collective.site else f"{why}.",
         remedy,
     )
+
+
+def _with_all_axes(work: Work, program: Program) -> tuple[bool, Work]:
+    """A gather tells only of its own axes, but the array may lie like one that we know of.
+
+    The first result says whether all axes are then accounted for.
+    """
+    assert program.mesh is not None
+    sizes, gathered = program.mesh.sizes, {*sum(work.spec, ())}
+    for tensor in (*program.inputs.tensors, *program.activations.tensors):
+        spec = tensor.placement.spec
+        if tensor.placement.mesh == program.mesh and len(spec) == len(work.spec):
+            own = tuple(tuple(axis for axis in axes if axis in gathered) for axes in spec)
+            parts = (math.prod(sizes[axis] for axis in axes) for axes in own)
+            after = tuple(size * n for size, n in zip(tensor.shard_shape, parts, strict=True))
+            if after == work.shape and list(map(set, own)) == list(map(set, work.spec)):
+                return True, replace(work, shape=tensor.shape, spec=spec)
+    return math.prod(sizes[axis] for axis in gathered) == len(program.mesh), work
 
 
 def _beside_the_work(work: Work, mesh: DeviceMesh) -> Spec | None:

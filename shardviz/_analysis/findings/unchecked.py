@@ -35,7 +35,7 @@ def unreached(snapshot: Snapshot) -> Iterator[Finding]:
         (
             "unreached",
             "reached by no variable",
-            "A closure, a compiled function, a library or the last error's traceback holds them.",
+            "The holder may be a closure, a compiled function or the last error's traceback.",
             None,
         ),
     ):

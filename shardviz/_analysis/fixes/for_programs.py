@@ -12,6 +12,7 @@ from shardviz._records import remedies
 from shardviz._records.communication import Program
 from shardviz._records.placement import Spec, spec_code
 from shardviz._records.snapshot import Variable
+from shardviz._records.words import quoted
 
 _TRACED_MODEL = Variable("", "model", "model is what you traced")
 
@@ -38,8 +39,10 @@ def program_fix(remedy: remedies.ProgramRemedy, program: Program | None) -> str:
                 f"x is the array at {source or 'that point'}",
                 "keep this layout, or move one axis at a time" if any(spec) else "",
             )
-        case remedies.MapOverShards(spec, op, source, is_sure):
+        case remedies.MapOverShards(spec, op, source, is_sure, other_axes_free):
             options = f"mesh={mesh}.jax_mesh, in_specs={_spec(spec)}, out_specs={_spec(spec)}"
+            if other_axes_free:
+                options += f", axis_names={{{', '.join(map(quoted, sum(spec, ())))}}}"
             return commented(
                 f"import jax; op = jax.shard_map(op, {options}, check_vma=False)",
                 f"op is the {op} at {source or 'that point'}, as a function of the array",

@@ -11,6 +11,8 @@ from shardviz._records.placement import Spec
 from shardviz._records.remedies import Uses
 from shardviz._records.words import quoted
 
+_MOST_MERGED = 200
+
 
 class _Name(NamedTuple):
     name: str
@@ -42,12 +44,22 @@ def commented(code: str, *remarks: str) -> str:
 def patterns(specs: Mapping[str, Spec], all_names: Sequence[str]) -> dict[str, Spec]:
     """The same mapping, with globs that take in many layers and no other of `all_names`."""
     sections = fold(list(map(_Name, specs)), lambda item: specs[item.name])
-    return {
+    rules = {
         pattern: specs[group.items[0].name]
         for section in sections
         for group in section.folds
         for pattern in _globs(group, all_names)
     }
+    # A weight's gradient and state end in its name, so one glob can often stand for them all.
+    for pattern in sorted(rules, key=len) if len(rules) <= _MOST_MERGED else ():
+        longer = [other for other in rules if other.endswith(f".{pattern}")]
+        if pattern in rules and longer:
+            spec, wide = rules[pattern], f"*{pattern}"
+            if all(specs.get(name) == spec for name in fnmatch.filter(all_names, wide)):
+                rules = {
+                    wide if p == pattern else p: s for p, s in rules.items() if p not in longer
+                }
+    return rules
 
 
 def _globs(group: Fold[_Name], all_names: Sequence[str]) -> list[str]:
