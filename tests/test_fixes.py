@@ -294,3 +294,44 @@ def test_move_changes_nothing_after_a_wrong_name_or_spec():
     with pytest.raises(sv.ShardingError, match=r"(?s)model\.norm\.weight.*nope"):
         sv.move(model, {"*.q_proj.weight": (), "model.norm.weight": ("nope",)})
     assert not sv.diff(before, model)
+
+
+@pytest.mark.parametrize("kind", ["tree", "torch", "nnx"])
+def test_donated_arrays_are_replaced_by_the_result(kind):
+    arrays = [put(SHAPE, "data", "model"), put(SHAPE, "data", "model")]
+    make, _ = KINDS[kind]
+    net, result = (
+        make(arrays),
+        make(jax.jit(lambda a: [w + 1 for w in a], donate_argnums=0)(arrays)),
+    )
+    if kind == "torch":
+        result = dict(result.named_buffers())
+    _, after, _ = paste("deleted", "net", net=net, result=result)
+    assert after.findings == []
+
+
+def test_a_tensor_with_no_data_beside_others():
+    net = sv.Mesh(SIZES, BOTH).shard_model(nn.Sequential(nn.Linear(64, 64, bias=False)))
+    net.append(nn.Linear(64, 64, bias=False, device="meta"))
+    fresh = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(2)))
+    kept = net[0].weight.jax()
+    _, after, _ = paste("meta", "net", net=net, fresh=fresh)
+    assert after.findings == []
+    assert net[0].weight.jax() is kept
+    np.testing.assert_array_equal(net[1].weight.jax(), fresh[1].weight.detach())
+
+
+@pytest.mark.parametrize("kind", ["tree", "nnx"])
+def test_a_model_of_shapes_is_made(kind):
+    make, _ = KINDS[kind]
+    shapes = make([jax.ShapeDtypeStruct(SHAPE, "float32")])
+    _, after, _ = paste("meta", "net", net=shapes, init=lambda: make([jnp.ones(SHAPE)]))
+    assert after.findings == []
+
+
+def test_a_split_that_a_step_lost_comes_back():
+    script = {"sv": sv, "params": {"w": put(SHAPE, "model", "data")}}
+    script["before"], script["params"] = sv.layout(script["params"]), {"w": put(SHAPE)}
+    findings = eval("sv.diff(before, params).findings", script)
+    exec(next(f.fix for f in findings if f.code == "lost-sharding"), script)
+    assert not sv.diff(script["before"], script["params"])
