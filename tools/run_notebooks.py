@@ -31,7 +31,7 @@ def copy_cover(notebook: nbformat.NotebookNode) -> None:
 def still_explorer() -> str:
     buffer = io.BytesIO()
     with Image.open(EXPLORER) as picture:
-        picture.crop((*CELL_MARGIN, *picture.size)).save(buffer, "png")
+        picture.crop((*CELL_MARGIN, *picture.size)).quantize().save(buffer, "png")
     return base64.b64encode(buffer.getvalue()).decode()
 
 
