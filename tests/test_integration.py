@@ -107,9 +107,9 @@ def test_an_export_shows_every_view_and_picture(browser, path, tmp_path):
     expect(page.locator(".jp-OutputArea-output > .shardviz:visible")).to_have_count(
         count_views(notebook)
     )
-    attached = sum(len(cell.get("attachments", ())) for cell in notebook.cells)
+    in_text = sum(cell.source.count("data:image/png") for cell in notebook.cells)
     widths = page.locator("img").evaluate_all("(all) => all.map((image) => image.naturalWidth)")
-    assert len(widths) == len(saved(notebook, "image/png")) + attached
+    assert len(widths) == len(saved(notebook, "image/png")) + in_text
     assert all(widths)
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
