@@ -1,12 +1,19 @@
 import os
+import sys
+from importlib.metadata import distributions
 
 import pytest
 from hypothesis import HealthCheck, settings
+from packaging.version import Version
 
 import lab
 import shardviz as sv
 
 sv.ensure_devices(8, emulate=True)
+
+# PEFT refuses to work beside Colab's torchao. Notebook 02 hides it in the same way.
+if any(Version(found.version) < Version("0.16") for found in distributions(name="torchao")):
+    sys.modules["torchao"] = None
 
 settings.register_profile(
     "seeded",

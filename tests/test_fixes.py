@@ -1,6 +1,7 @@
 """Every fix runs as pasted, moves only the tensors that it names, and clears its finding."""
 
 import ast
+import copy
 import re
 
 import flax
@@ -335,3 +336,64 @@ def test_a_split_that_a_step_lost_comes_back():
     findings = eval("sv.diff(before, params).findings", script)
     exec(next(f.fix for f in findings if f.code == "lost-sharding"), script)
     assert not sv.diff(script["before"], script["params"])
+
+
+@pytest.mark.parametrize("stepped", [False, True])
+def test_an_optimizer_goes_on_training_a_parameter_that_was_moved(stepped):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(64, 64))
+    twin = copy.deepcopy(net)
+    optimizers = [torch.optim.SGD(m.parameters(), 0.1, momentum=0.9) for m in (net, twin)]
+
+    def step(model, optimizer):
+        for parameter in model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        optimizer.step()
+
+    for pair in zip((net, twin), optimizers, strict=True) if stepped else ():
+        step(*pair)
+    paste("on-host", "net", net=net)
+    step(twin, optimizers[1])
+    with sv.keep_sharding():
+        step(net, optimizers[0])
+    np.testing.assert_allclose(net[0].weight.jax(), twin[0].weight.detach(), atol=1e-6)
+    sv.check({"net": net, "optimizer": optimizers[0]})
+
+
+def test_the_parts_of_a_tuple_go_by_their_own_variables():
+    params = {"a": put(SHAPE, "data", "model")}
+    state = jax.jit(optax.adam(0.1).init)(params)
+    finding, *_ = paste("unlike-parameters", "(p, s)", p=params, s=state)
+    assert finding.fix.startswith("s = sv.move(s, ")
+
+
+@pytest.mark.parametrize("code", ["one-device", "annotation"])
+def test_an_annotated_model_that_was_never_sharded_follows_its_annotations(code):
+    model = Layer(jnp.ones((64, 64)))
+    paste(code, "net", net=model)
+    assert model.w[...].sharding.spec == P("r", "c")
+    assert len(model.w[...].sharding.device_set) == 8
+
+
+def test_what_left_its_mesh_goes_back_to_the_same_devices():
+    before = sv.layout({"w": put(SHAPE, "x", mesh=jax_mesh([7, 6, 5, 4], x=4))})
+    script = {"sv": sv, "before": before, "params": {"w": jnp.ones(SHAPE)}}
+    exec(eval("sv.diff(before, params).findings[0].fix", script), script)
+    assert not sv.diff(before, script["params"])
+
+
+def test_the_fix_for_gathers_in_attention_moves_only_attention():
+    mesh = sv.Mesh(SIZES)
+    rules = sv.RuleSharder({**CUT_HEADS.rules, "*embed_tokens*": P("data")})
+    script = {"sv": sv, "llm": mesh.shard_model(llama(**ODD_HEADS), rules)}
+    script["ids"], before = put((4, 8), "data", dtype="int32"), sv.layout(script["llm"])
+    found = "[f for f in sv.trace(llm, ids).findings if f.code == 'attention-gather']"
+    exec(eval(found, script)[0].fix, script)
+    assert eval(found, script) == []
+    assert all("self_attn" in change.name for change in sv.diff(before, script["llm"]).changes)
+
+
+def test_the_fix_for_a_lost_gradient_takes_a_tree():
+    script = {"sv": sv, "x": {"w": put((8, 8), "data")}, "f": lambda p: {"y": 2 * p["w"]}}
+    exec(sv.autodiff(script["f"], script["x"]).findings[0].fix, script)
+    assert not sv.diff(script["x"], script["grads"])

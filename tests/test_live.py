@@ -21,6 +21,7 @@ params = {"w": split(64), "b": split(8)}
 same = params["w"]
 shard = same.addressable_shards[0].data
 on_host = np.ones(4096)
+shell, everything = get_ipython(), globals()
 class Trainer: pass
 trainer = Trainer()
 trainer.state = [split(16)]
@@ -105,6 +106,13 @@ def test_a_callers_locals_name_the_arrays():
     layout = sv.layout()
     assert layout["batch"].shape == batch.shape
     assert layout["model.weight"].shape == model.weight.shape
+
+
+def test_a_layer_that_was_left_on_the_host_gets_no_tick():
+    model = sv.Mesh.fsdp_mesh().shard_model(nn.Sequential(nn.Linear(64, 64)))
+    model.append(nn.Linear(64, 64))
+    (finding,) = (finding for finding in sv.layout().findings if finding.code == "on-host")
+    assert "model.1.weight" in finding.names
 
 
 def test_before_jax_starts_there_is_nothing_and_it_stays_unstarted():

@@ -12,6 +12,7 @@ from flax import nnx
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from torch.testing._internal.two_tensor import TwoTensor
+from transformers import BertConfig, BertModel
 
 import shardviz as sv
 from support import Drawn, jax_mesh, llama, put, run_python
@@ -314,3 +315,37 @@ def test_a_pinning_data_loader_works_after_shard_model():
 def test_ensure_devices_reports_the_devices_that_a_mesh_will_have(capsys):
     assert len(sv.ensure_devices(4, emulate=True)) == 4
     assert f"Using {sv.Mesh.fsdp_mesh().jax_mesh.size} emulated" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["images", "x_batch", "data", "logits"])
+def test_data_parallelism_is_healthy_whatever_the_batch_is_called(name):
+    sv.check({"params": {"a": put((512, 512)), "b": put((512, 512))}, name: put((64, 512), "data")})
+
+
+def test_watch_follows_the_name_that_it_was_given_and_no_alias():
+    script = {"sv": sv, "step": losing_step}
+    script["params"] = script["best"] = {"w": put((512, 512), "data")}
+    exec("with sv.watch(best) as watched: params = step(params)", script)
+    assert not script["watched"].diff
+
+
+def test_a_watch_says_that_it_is_for_one_block():
+    params = {"w": put((512, 512), "data")}
+    watched = sv.watch(params)
+    with watched:
+        params = losing_step(params)
+    with pytest.raises(RuntimeError, match="for one block"), watched:
+        pass
+
+
+def test_an_embedding_that_is_split_by_feature_is_no_fault_of_attention():
+    sizes = {"hidden_size": 64, "num_attention_heads": 8, "intermediate_size": 128}
+    bert = BertModel(BertConfig(vocab_size=30522, num_hidden_layers=1, **sizes)).eval()
+    model = sv.Mesh({"data": 2, "model": 4}).shard_model(bert, sv.ParallelSharder(tensor="model"))
+    assert "attention-gather" not in codes(sv.trace(model, put((4, 8), "data", dtype="int32")))
+
+
+def test_autodiff_leaves_an_nnx_models_state_alone():
+    norm = sv.Mesh.fsdp_mesh().shard_model(nnx.BatchNorm(8, rngs=nnx.Rngs(0)))
+    sv.autodiff(lambda model: model(jnp.ones((4, 8))), norm)
+    np.testing.assert_array_equal(norm.mean[...], 0)

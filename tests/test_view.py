@@ -3,6 +3,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given
 
@@ -25,7 +26,7 @@ def test_layers_fold_and_the_odd_one_stands_out():
     tree["layers.7.k_proj.weight"] = planned((8192, 8192), "y", x=2, y=4)
     printed = str(sv.layout(tree))
     assert "12 layers, not all alike" in printed
-    assert re.search(r"layers.0–6,8–11.k_proj.weight .*×11", printed)
+    assert re.search(r"layers.{0–6,8–11}.k_proj.weight .*×11", printed)
     assert "layers.7.k_proj.weight (! layout differs)" in printed
 
 
@@ -166,3 +167,15 @@ def test_autodiff_names_every_array_that_lost_its_split():
     assert names[2] in table.findings[0].detail
     assert names[0] not in table.findings[0].detail
     assert names[2] in Drawn(table.to_html()).text
+
+
+def test_gradients_in_a_tree_are_not_counted_as_weights():
+    params = {"w": put((64, 64), "data", "model")}
+    tree = {
+        "params": params,
+        "grads": {"w": 2 * params["w"]},
+        "state": optax.adam(1.0).init(params),
+    }
+    text = str(sv.layout(tree))
+    assert "weights 2.0 KiB" in text
+    assert "gradients 2.0 KiB" in text

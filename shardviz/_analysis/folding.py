@@ -44,20 +44,19 @@ class Fold(Generic[T]):
             for i, part in enumerate(self.template)
         ]
 
-    def parts(self, in_a_list: bool = False) -> list[str]:
+    def parts(self) -> list[str]:
         """The folded name, such as ["layers", "0–29", "{k,v}_proj", "weight"]."""
 
         def numbered(series: Series, numbers: list[int]) -> str:
             written = words.ranges(numbers, series[1])
             # "0,2.weight" would read as two names.
-            needs_braces = "," in written and (in_a_list or not isinstance(self.template[0], str))
-            return series[0] + (f"{{{written}}}" if needs_braces else written)
+            return series[0] + (f"{{{written}}}" if "," in written else written)
 
         return [_braces(c) if isinstance(c, list) else numbered(*c) for c in self.choices()]
 
     @property
     def label(self) -> str:
-        return ".".join(self.parts(in_a_list=True))
+        return ".".join(self.parts())
 
     @property
     def gaps(self) -> int:

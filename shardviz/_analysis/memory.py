@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from shardviz._analysis.pairing import is_gradient
 from shardviz._records.placement import Device, DeviceMesh
 from shardviz._records.snapshot import Snapshot
 from shardviz._records.tensor import TensorLayout
@@ -66,7 +67,7 @@ def memory_use(tensors: Iterable[TensorLayout]) -> MemoryUse:
 
 def part_of(tensor: TensorLayout) -> str:
     """The part of a device's memory that a tensor counts towards."""
-    return _PARTS.get(tensor.kind, "weights")
+    return _PARTS.get("gradient" if is_gradient(tensor) else tensor.kind, "weights")
 
 
 def bytes_by_part(counted: Iterable[tuple[TensorLayout, int]]) -> Counter[str]:

@@ -87,13 +87,25 @@ class Suggester:
                 return each
         return None
 
-    @property
+    @cached_property
     def mesh(self) -> DeviceMesh | None:
-        return self._example.meshes[0] if self._example else None
+        return self._example.meshes[0] if self._example else self._mesh_for_annotations()
+
+    def _mesh_for_annotations(self) -> DeviceMesh | None:
+        """One with the axes that Flax's annotations name, the last of which has the devices."""
+        annotated = [(t.annotation, t) for t in self._snapshot.tensors if t.annotation]
+        axes = list(dict.fromkeys(axis for spec, _ in annotated for axis in sum(spec, ())))
+        if not axes or not self._snapshot.idle_devices:
+            return None
+        cut = (
+            n for spec, t in annotated for n, a in zip(t.shape, spec, strict=False) if axes[-1] in a
+        )
+        size = math.gcd(self._snapshot.idle_devices + 1, *cut)
+        return DeviceMesh.of_sizes(dict.fromkeys(axes, 1) | {axes[-1]: size}) if size > 1 else None
 
     def spec_for(self, tensor: TensorLayout) -> Spec:
-        assert self._example is not None
-        mesh = self._example.meshes[0]
+        mesh = self.mesh
+        assert mesh is not None
         before = self._earlier.by_name.get(tensor.name) if self._earlier else None
         if parameter := parameter_of(self._snapshot).get(tensor.name):
             on_mesh = parameter.placement.mesh == mesh
@@ -111,8 +123,9 @@ class Suggester:
 
     def _axes(self, tensor: TensorLayout) -> list[str]:
         """Those that split tensors of its kind: under ZeRO, a parameter stays whole."""
-        assert self._example is not None
-        return self._axes_by_kind.get(tensor.kind, used_axes(self._example))
+        return self._axes_by_kind.get(
+            tensor.kind, used_axes(self._example) if self._example else []
+        )
 
     @cached_property
     def _placed(self) -> list[TensorLayout]:

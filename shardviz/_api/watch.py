@@ -34,11 +34,12 @@ class watch:
         self._obj = obj
 
     def __enter__(self) -> Self:
+        if hasattr(self, "_before"):
+            raise RuntimeError("A watch is for one block. Call sv.watch again for the next.")
         self._before = side(self._obj)
         self._rebinding = None if self._obj is ON_THE_DEVICES else Rebinding(self._obj)
         self._is_followed = not self._rebinding or self._rebinding.is_found or is_module(self._obj)
-        if self._rebinding:
-            self._obj = None
+        self._obj = None  # it keeps no array alive
         return self
 
     def __exit__(

@@ -27,8 +27,13 @@ class _TooLarge(Exception):
     pass
 
 
-def measure(function: Callable[..., Any], x: Tree, rest: Tree, jit: bool) -> dict[str, Outcome]:
-    """The outcome of each transform of `function(x, *rest)`, with respect to `x`."""
+def measure(given: Callable[..., Any], x: Tree, rest: Tree, jit: bool) -> dict[str, Outcome]:
+    """The outcome of each transform of `given(x, *rest)`, with respect to `x`."""
+
+    def function(*args: Tree) -> Tree:
+        # New containers for each call, since an NNX model updates its own state.
+        return given(*jax.tree.map(lambda leaf: leaf, args))
+
     arrays, with_arrays = partition(rest, lambda leaf: isinstance(leaf, jax.Array))
 
     def run(transform: Callable[..., Any], *inputs: Any) -> Any:

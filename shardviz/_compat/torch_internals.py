@@ -39,3 +39,12 @@ class WatchedModule(torch.nn.Module):
     def _parameters(self) -> dict[str, torch.nn.Parameter | None]:  # type: ignore[override]
         self._before_parameters_are_read()
         return vars(self)["_parameters"]
+
+
+def any_optimizer_was_made() -> bool:
+    """torch marks the `step` of each optimizer class when it first makes an instance."""
+
+    def was_made(cls: type[torch.optim.Optimizer]) -> bool:
+        return hasattr(cls.step, "hooked") or any(map(was_made, cls.__subclasses__()))
+
+    return was_made(torch.optim.Optimizer)

@@ -35,18 +35,25 @@ class Destinations(NamedTuple):
         """Puts the arrays in place of the tensors: modules change, and a pytree is built anew."""
         replacements: dict[int, Any] = {}
         specs: dict[int, tuple[Any, ...]] = {}
+        parameters: dict[int, Any] = {}
         for tensor, layout, array in zip(self.found, self.placed, new_arrays, strict=True):
             new = array
             if is_torch(tensor.value):
                 from shardviz._place.torch_tensors import install
 
                 new = install(tensor, layout, array, replacements)
+                if new is not tensor.value and layout.kind == "parameter":
+                    parameters[id(tensor.value)] = new
             spec = entries(layout.placement.spec)
             for leaf in tensor.leaves:
                 put(leaf.slots, new)
                 replacements[id(leaf.value)], specs[id(leaf.value)] = new, spec
                 for slot in leaf.slots if annotate else ():
                     flax_internals.annotate_variable(slot.holder, spec)
+        if parameters:
+            from shardviz._place.torch_tensors import update_optimizers
+
+            update_optimizers(parameters)
         if all(map(_is_owned, self.found)):
             return model
 

@@ -1,5 +1,6 @@
 """Converts between torch tensors and arrays."""
 
+import gc
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from shardviz._compat import torchax_tensors
+from shardviz._compat import torch_internals, torchax_tensors
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax
+from shardviz._place import arrays
 from shardviz._place.arrays import Array
 from shardviz._read.objects import Found
 from shardviz._read.torch_tensors import NOTE_ATTRIBUTE
@@ -70,3 +72,29 @@ def install(
         with plain_torch():
             replaced.get(id(tensor.parameter), tensor.parameter).grad = new
     return new
+
+
+def update_optimizers(replaced: Mapping[int, JaxTensor]) -> None:
+    """A CPU parameter can't become a JAX one in place, and an optimizer would keep the old."""
+    if not (replaced and torch_internals.any_optimizer_was_made()):
+        return
+    for optimizer in gc.get_objects():
+        if not issubclass(type(optimizer), torch.optim.Optimizer):
+            continue
+        for group in vars(optimizer).get("param_groups", ()):
+            for position, old in enumerate(group["params"]):
+                if (new := replaced.get(id(old))) is not None:
+                    group["params"][position] = new
+                    if old in optimizer.state:
+                        state = optimizer.state.pop(old).items()
+                        optimizer.state[new] = {key: _beside(new, each) for key, each in state}
+
+
+def _beside(parameter: JaxTensor, state: object) -> object:
+    array = parameter.jax()
+    if not isinstance(state, torch.Tensor) or not state.ndim:
+        return state
+    sharding: Any = array.sharding
+    if state.shape != array.shape:
+        sharding = sharding.update(spec=jax.sharding.PartitionSpec())
+    return replacement(state, arrays.move(array_of(state), sharding))

@@ -13,6 +13,7 @@ from shardviz._read.members import Member, is_module, is_tensor, is_torch
 from shardviz._read.objects import Found, found_among
 from shardviz._read.variables import (
     Reference,
+    is_namespace,
     notebook_namespace,
     parts_of,
     user_frame,
@@ -59,7 +60,7 @@ def _holders(variables: Mapping[str, Any]) -> Iterator[tuple[Reference, Any]]:
         if not queue:
             return
         reference, value = queue.popleft()
-        if id(value) in seen:
+        if id(value) in seen or is_namespace(value):
             continue
         seen.add(id(value))
         readable = is_readable(value)
@@ -79,9 +80,11 @@ def _on_devices(name: str, value: object, modules: Modules) -> list[Member]:
 
     with contextlib.suppress(ValueError):  # a huge list of data is no model
         found = leaves({name: value}, modules, optimizers=True, cautious=True)
-        return [
-            member for member in found if is_tensor(member.value) and is_on_device(member.value)
-        ]
+        tensors = [member for member in found if is_tensor(member.value)]
+        placed = [member for member in tensors if is_on_device(member.value)]
+        if is_module(value) and placed:  # what was left behind must not go unseen
+            return [m for m in tensors if m.kind == "parameter" or is_on_device(m.value)]
+        return placed
     return []
 
 
@@ -90,7 +93,7 @@ def _distinct(found: list[Found], seen: set[Hashable]) -> list[Found]:
     placed = (tensor for tensor in found if tensor.layout.placement.mesh and not tensor.is_view)
     widest_first = sorted(placed, key=lambda tensor: -tensor.layout.placement.device_count)
     kept = {id(tensor) for tensor in widest_first if _is_new(tensor.array, seen)}
-    return [tensor for tensor in found if id(tensor) in kept]
+    return [t for t in found if id(t) in kept or t.layout.placement.memory == "host"]
 
 
 def _is_new(array: Any, seen: set[Hashable]) -> bool:

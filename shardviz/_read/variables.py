@@ -75,12 +75,10 @@ def notebook_namespace() -> dict[str, Any]:
     return getattr(ipython and ipython.get_ipython(), "user_ns", {})
 
 
-def names_on_current_line(frame: FrameType) -> set[str]:
-    on_line = (
-        i
-        for i in dis.get_instructions(frame.f_code)
-        if i.positions and i.positions.lineno == frame.f_lineno
-    )
+def names_in_current_call(frame: FrameType) -> set[str]:
+    """Those loaded since the line began: not a block's, even where that follows on the line."""
+    so_far = (i for i in dis.get_instructions(frame.f_code) if i.offset <= frame.f_lasti)
+    on_line = (i for i in so_far if i.positions and (i.positions.lineno or 0) >= frame.f_lineno)
     loaded = (i.argval for i in on_line if "LOAD" in i.opname)
     return {
         n for each in loaded for n in (each if type(each) is tuple else [each]) if type(n) is str
@@ -94,6 +92,8 @@ def _is_name(name: object) -> bool:
 def parts_of(reference: Reference, value: Any) -> Iterator[tuple[Reference, Any]]:
     """What a container, a module or a plain object holds. It runs no code of theirs."""
     cls = type(value)
+    if is_namespace(value):
+        return
     if issubclass(cls, _OPAQUE) or (inspect.isroutine(value) and not is_module(value)):
         return
     steps: Any
@@ -108,7 +108,7 @@ def parts_of(reference: Reference, value: Any) -> Iterator[tuple[Reference, Any]
             for key, child in value.named_children()
         )
     else:
-        attributes = {} if is_tensor(value) else _attributes(value)
+        attributes = {} if is_tensor(value) or _is_machinery(cls) else _attributes(value)
         steps = ((True, key, item) for key, item in attributes.items())
     is_mutable = not issubclass(cls, tuple) and not getattr(
         getattr(cls, "__dataclass_params__", None), "frozen", False
@@ -119,6 +119,16 @@ def parts_of(reference: Reference, value: Any) -> Iterator[tuple[Reference, Any]
                 Reference(reference.variable, (*reference.steps, (is_attribute, key)), is_mutable),
                 item,
             )
+
+
+def is_namespace(value: object) -> bool:
+    """As `globals()` is, which would give every variable a second name."""
+    return type(value) is dict and "__builtins__" in value
+
+
+def _is_machinery(cls: type) -> bool:
+    packages = (str(base.__module__).partition(".")[0] for base in cls.__mro__)
+    return not {"IPython", "ipykernel", "shardviz"}.isdisjoint(packages)
 
 
 def _attributes(value: object) -> dict[str, Any]:
@@ -146,7 +156,7 @@ def references(obj: object, variables: Mapping[str, Any]) -> list[Reference]:
 
 
 def variables_for(obj: object) -> tuple[Variable, ...]:
-    """What a fix is to call the object, or each item of a dict that was made just to show them.
+    """What a fix is to call the object, or each item of a literal that was made just to show them.
 
     Only the top-level variables of a notebook or script count, since that is where a fix is pasted.
     """
@@ -159,6 +169,8 @@ def variables_for(obj: object) -> tuple[Variable, ...]:
 
     if whole := variable("", obj):
         return (whole,)
+    if type(obj) is tuple or type(obj) is list:
+        obj = {str(position): item for position, item in enumerate(obj[:9])}
     if type(obj) is dict and 0 < len(obj) <= 8 and all(type(key) is str and key for key in obj):
         parts = [variable(key, value) for key, value in obj.items()]
         return tuple(filter(None, parts)) if all(parts) else ()
@@ -172,7 +184,7 @@ class Rebinding:
         self._frame, self._obj = user_frame(), obj
         variables = variables_of(self._frame)
         # Other names for the object may be given new values for reasons of their own.
-        in_call = names_on_current_line(self._frame) if self._frame else set()
+        in_call = names_in_current_call(self._frame) if self._frame else set()
         named = {name: value for name, value in variables.items() if name in in_call}
 
         def ways(value: object) -> list[Reference]:

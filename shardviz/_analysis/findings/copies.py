@@ -25,7 +25,10 @@ _LARGE_BYTES = 2**18
 _LARGE_IF_SPLIT_BYTES = 2**20
 _ALWAYS_LARGE_BYTES = 2**26
 _LARGE_SHARE = 0.02  # of the bytes on a device
-_BATCH = re.compile(r"(^|\.)(batch|inputs?|input_ids|labels?|tokens|targets?|x|y)($|\.)")
+_BATCH = re.compile(
+    r"(^|\.)((\w+_)?batch|inputs?|input_ids|labels?|tokens|targets?|im(age|g)s|[xy]b?)($|\.)",
+    re.IGNORECASE,
+)
 # Tensor parallelism leaves position tables and expert routers whole by design.
 _USUALLY_WHOLE = re.compile(r"pos_|position|wpe|token_type|router|\.gate\.(weight|kernel)$")
 # It splits these only where heads, or the layer that they belong to, allow.
@@ -38,6 +41,7 @@ class _Copies:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot, self.mesh = snapshot, snapshot.meshes[0]
         self._storage, self._following = storage_axes(snapshot), parameter_of(snapshot)
+        self._has_trees = any("." in tensor.name for tensor in snapshot.tensors)
         # ZeRO splits state beside whole parameters, and data parallelism splits the batch.
         self._together: dict[tuple[Kind, bool], set[frozenset[str]]] = defaultdict(set)
         self._specs: dict[tuple[Hashable, frozenset[str]], Spec] = {}
@@ -52,7 +56,14 @@ class _Copies:
 
     def is_judged(self, tensor: TensorLayout) -> bool:
         """Gradients and state are judged by their parameters."""
-        return tensor.name not in self._following and not _BATCH.search(tensor.name)
+        return tensor.name not in self._following and not self._is_batch(tensor)
+
+    def _is_batch(self, tensor: TensorLayout) -> bool:
+        """By its name, or as a bare array beside a model, split by example and in no other way."""
+        if _BATCH.search(tensor.name):
+            return True
+        is_bare = self._has_trees and not tensor.kind and "." not in tensor.name
+        return is_bare and tensor.splits[:1] > (1,) and math.prod(tensor.splits[1:]) == 1
 
     def examples(self, tensor: TensorLayout) -> set[frozenset[str]]:
         """Each set of axes that splits some tensor of its kind."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from shardviz._analysis.findings.wording import finding, severity_of, subject, total
 from shardviz._analysis.pairing import is_gradient, parameter_of
-from shardviz._analysis.suggestions import fits
+from shardviz._analysis.suggestions import Suggester, fits
 from shardviz._records import remedies, words
 from shardviz._records.finding import Finding
 from shardviz._records.placement import Placement, Spec, spec_code
@@ -45,9 +45,10 @@ def ignored_annotations(snapshot: Snapshot) -> Iterator[Finding]:
             remedies.Respec(tuple(stale.items()), annotate=True),
         )
     if tensors := [tensor for tensor in differing if tensor.name not in stale]:
-        first, mesh = max(tensors, key=lambda tensor: tensor.nbytes), snapshot.meshes[0]
+        first = max(tensors, key=lambda tensor: tensor.nbytes)
         specs = {t.name: t.annotation or () for t in tensors}
-        possible = all(fits(specs[tensor.name], tensor, mesh) for tensor in tensors)
+        mesh = Suggester(snapshot).mesh
+        possible = mesh and all(fits(specs[tensor.name], tensor, mesh) for tensor in tensors)
         yield finding(
             "annotation",
             severity_of(tensors),

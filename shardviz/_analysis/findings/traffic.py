@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from shardviz._analysis.findings.heads import cut_heads
 from shardviz._analysis.findings.wording import finding, subject
 from shardviz._analysis.fixes import with_fixes
 from shardviz._analysis.folding import folded_names
@@ -15,6 +16,7 @@ from shardviz._records.communication import Collective, Program, Work
 from shardviz._records.finding import Finding
 from shardviz._records.placement import DeviceMesh, Spec
 from shardviz._records.remedies import Remedy
+from shardviz._records.snapshot import Snapshot
 
 _TINY_BYTES = 2**10
 
@@ -32,7 +34,7 @@ def traffic_findings(program: Program) -> list[Finding]:
         _attention_gathers,
     )
     found = (each for check in checks for each in check(program))
-    return with_fixes(found, program.inputs, program=program)
+    return with_fixes(found, program.model or program.inputs, program=program)
 
 
 def _about(
@@ -192,17 +194,34 @@ def _attention_gathers(program: Program) -> Iterator[Finding]:
         for gather in program.gathers
         if not gather.of_input and f"{gather.collective.module}.".startswith(prefixes)
     ]
+    _, batch_axes = _batch(program)
+    model = program.model
+    cuts = (
+        [f.remedy for f in cut_heads(model) if isinstance(f.remedy, remedies.Respec)]
+        if model
+        else []
+    )
+    if model and not cuts and any(tensor.heads for tensor in model.tensors):
+        # With whole heads, a layer gathers only its input, which came split by feature.
+        inside = [c for c in inside if {*c.axes} & {*batch_axes} or not _projects(c, model)]
     if not inside:
         return
     axes = max(inside, key=lambda collective: collective.nbytes).axes
-    _, batch_axes = _batch(program)
     others = [axis for axis in axes if axis not in batch_axes]
+    remedy: Remedy = remedies.KeepBatchSplit(batch_axes)
+    if others and cuts and model and not model.is_plan:
+        remedy = remedies.Respec(tuple(pair for each in cuts for pair in each.specs))
+    elif others or not batch_axes:
+        remedy = _with_whole_heads(program, others)
     yield _about(
         "attention-gather",
         inside,
         f"Attention gathers activations {words.count(len(inside), 'time')}.",
         "With whole heads and whole examples on each device, it needs none.",
-        _with_whole_heads(program, others)
-        if others or not batch_axes
-        else remedies.KeepBatchSplit(batch_axes),
+        remedy,
     )
+
+
+def _projects(collective: Collective, model: Snapshot) -> bool:
+    """Whether it is caused by a layer that has a weight, and not by attention's own arithmetic."""
+    return f"{collective.module}.weight" in model.by_name

@@ -8,6 +8,7 @@ from typing import assert_never
 
 from shardviz._analysis.fixes.literals import (
     commented,
+    mesh_code,
     patterns,
     sizes_code,
     strategy_code,
@@ -119,14 +120,15 @@ class LayoutFixes:
                 mesh = f", mesh={anchors[-1].code}"
             codes[variable] = f"sv.move({variable.code}, {{{body}}}{mesh}{options})"
         meanings = (anchor.meaning for anchor in anchors[:1] if anchor not in codes)
-        return self._statements(codes, *meanings, remark, self._advice(list(specs)))
+        imports = "import jax, numpy; " * any(a.code.startswith("jax.sharding.") for a in anchors)
+        return imports + self._statements(codes, *meanings, remark, self._advice(list(specs)))
 
     @cached_property
     def _variable_on_the_mesh(self) -> Variable:
-        """Or if none is left on it, the mesh's sizes."""
+        """Or if none is left on it, code that makes it."""
         mesh = self._suggester.mesh
         on_it = (variable for variable, part in self._parts.items() if part.meshes[:1] == [mesh])
-        return next(on_it, Variable("", sizes_code(mesh.axes if mesh else ())))
+        return next(on_it, Variable("", mesh_code(mesh) if mesh else "None"))
 
     def _is_optimizer(self, names: Sequence[str]) -> bool:
         """shard_model passes a torch optimizer by."""

@@ -57,7 +57,8 @@ def program_fix(remedy: remedies.ProgramRemedy, program: Program | None) -> str:
                 code = "import jax; y = jax.lax.with_sharding_constraint(f(x), x.sharding)"
                 return commented(code, given)
             if transform == "grad":
-                code = "grads = sv.grad(lambda x: f(x).sum())(x)"
+                total = "sum(y.sum() for y in jax.tree.leaves(f(x)))"
+                code = f"import jax; grads = sv.grad(lambda x: {total})(x)"
                 return commented(code, given, "likewise sv.value_and_grad, sv.jacrev and sv.jacfwd")
             return commented(f"jacobian = sv.{transform}(f)(x)", given)
         case _:

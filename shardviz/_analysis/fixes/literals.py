@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from shardviz._analysis.folding import Fold, fold
 from shardviz._records import words
-from shardviz._records.placement import Spec
+from shardviz._records.placement import DeviceMesh, Spec
 from shardviz._records.remedies import Uses
 from shardviz._records.words import quoted
 
 _MOST_MERGED = 200
+_MOST_LISTED = 32  # devices
 
 
 class _Name(NamedTuple):
@@ -30,6 +31,16 @@ def tuple_code(spec: Spec) -> str:
 
 def sizes_code(sizes: Iterable[tuple[str, int]]) -> str:
     return "{" + ", ".join(f"{quoted(axis)}: {size}" for axis, size in sizes) + "}"
+
+
+def mesh_code(mesh: DeviceMesh) -> str:
+    """Its sizes, if those give the same devices. Otherwise it needs `jax` and `numpy`."""
+    ids = [number for _, number in mesh.devices]
+    if ids == list(range(len(ids))) or len(ids) > _MOST_LISTED or not mesh.platform:
+        return sizes_code(mesh.axes)
+    by_id = f"{{d.id: d for d in jax.devices({quoted(mesh.platform)})}}.get"
+    devices = f"numpy.reshape([*map({by_id}, {ids})], {[*mesh.sizes.values()]})"
+    return f"jax.sharding.Mesh({devices}, [{', '.join(map(quoted, mesh.sizes))}])"
 
 
 def strategy_code(uses: Uses) -> str:
