@@ -17,6 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 from packaging.version import Version
+from peft import LoraConfig, get_peft_model
 from torch import nn
 
 import shardviz as sv
@@ -397,3 +398,12 @@ def test_the_fix_for_a_lost_gradient_takes_a_tree():
     script = {"sv": sv, "x": {"w": put((8, 8), "data")}, "f": lambda p: {"y": 2 * p["w"]}}
     exec(sv.autodiff(script["f"], script["x"]).findings[0].fix, script)
     assert not sv.diff(script["x"], script["grads"])
+
+
+def test_new_adapters_follow_their_base_layers():
+    model = sv.Mesh(SIZES, BOTH).shard_model(llama())
+    with sv.keep_sharding():
+        model = get_peft_model(model, LoraConfig(r=8, target_modules=["q_proj"]))
+    _, after, _ = paste("one-device", "model", model=model)
+    specs = {tensor.placement.spec for name, tensor in after.items() if "lora_" in name}
+    assert specs == {((), ("data",)), (("model",), ())}

@@ -12,6 +12,7 @@ from shardviz._records.snapshot import Snapshot
 from shardviz._records.tensor import TensorLayout
 
 DATA_AXES = ("fsdp", "data", "dp", "batch")
+_ADAPTER = re.compile(r"(.+)\.lora_([AB])\.[^.]+\.weight")
 _NUMBER = re.compile(r"\d+")
 
 
@@ -114,12 +115,22 @@ class Suggester:
             before.placement.spec if before and before.placement.mesh == mesh else None,
             tensor.annotation,
             tensor.placement.spec if any(tensor.placement.spec) else None,
+            self._like_base_layer(tensor),
             *(self._commonest.get(likeness) for likeness in likenesses(tensor)),
         )
         for spec in candidates:
             if spec is not None and fits(spec, tensor, mesh):
                 return spec
         return split_further(tensor, mesh, [] if tensor.is_tiny else self._axes(tensor))
+
+    def _like_base_layer(self, tensor: TensorLayout) -> Spec | None:
+        """A LoRA matrix is split along the dimension that it shares with its layer's weight."""
+        adapter = _ADAPTER.fullmatch(tensor.name)
+        base = self._snapshot.by_name.get(f"{adapter[1]}.base_layer.weight") if adapter else None
+        if not (adapter and base and base.placement.mesh == self.mesh and len(base.shape) == 2):
+            return None
+        outputs, inputs = base.placement.spec
+        return ((), inputs) if adapter[2] == "A" else (outputs, ())
 
     def _axes(self, tensor: TensorLayout) -> list[str]:
         """Those that split tensors of its kind: under ZeRO, a parameter stays whole."""
