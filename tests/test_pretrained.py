@@ -12,7 +12,7 @@ from torch import nn
 
 import shardviz as sv
 from shardviz._model.configs import meta_model
-from shardviz._place import pretrained
+from shardviz._place import stored
 from support import SMOLLM, llama, llama_config
 
 
@@ -71,15 +71,15 @@ def test_dtype_casts_weights_but_not_computed_buffers(mesh, folder):
 
 
 def test_no_matrix_is_read_whole(mesh, folder, monkeypatch):
-    shares, read = [], pretrained._Stored.read
+    shares, read = [], stored.Stored.read
 
-    def spy(stored, index):
-        part = read(stored, index)
+    def spy(source, index):
+        part = read(source, index)
         if part.ndim > 1:
-            shares.append(part.size / np.prod(stored.shape))
+            shares.append(part.size / np.prod(source.shape))
         return part
 
-    monkeypatch.setattr(pretrained._Stored, "read", spy)
+    monkeypatch.setattr(stored.Stored, "read", spy)
     with jax.transfer_guard_device_to_device("disallow_explicit"):
         mesh.load_pretrained(folder)
     assert set(shares) == {1 / 8}

@@ -56,7 +56,7 @@ def memory_use(tensors: Iterable[TensorLayout]) -> MemoryUse:
             on_each[mesh] += shard
             continue
         for tile in tensor.tiles():
-            held = math.prod(stop - start for start, stop in tile.index) * tensor.itemsize
+            held = tensor.nbytes_of(math.prod(stop - start for start, stop in tile.index))
             uneven.update({(mesh.platform, number): held for number in tile.devices})
     devices = dict(uneven)
     for mesh, nbytes in on_each.items():

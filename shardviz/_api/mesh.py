@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 import jax
 
 from shardviz._model.checkpoints import open_checkpoint
+from shardviz._model.hub import Hub
 from shardviz._place import models
 from shardviz._place.devices import mesh_devices
 from shardviz._place.meshes import make_mesh
@@ -103,6 +104,11 @@ class Mesh:
         *,
         dtype: object = None,
         revision: str | None = None,
+        subfolder: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        local_files_only: bool = False,
+        force_download: bool = False,
         progress: bool = True,
         **config: Any,
     ) -> Any:
@@ -113,14 +119,21 @@ class Mesh:
             model_class: A transformers class, or any callable that builds the torch module.
                 By default, the architecture that config.json names.
             override_sharder: Used in place of the mesh's sharder.
-            dtype: Floating-point weights are cast to it. By default they stay as stored.
+            dtype: That of the floating-point weights, as in `from_pretrained`. By default it is
+                the config's, and for a model of your own they stay as stored.
             revision: A branch, tag or commit on the hub.
+            subfolder: Where the checkpoint lies in the repository or folder.
+            token: Gives access to a gated or private repository.
+            cache_dir: Where downloads are kept.
+            local_files_only: Uses the cache, and asks the hub nothing.
+            force_download: Downloads files again that are in the cache.
             progress: Whether to show a progress bar.
             config: Overrides of config.json, such as `attn_implementation="eager"`.
         """
         from shardviz._place.pretrained import load
 
-        checkpoint = open_checkpoint(name_or_folder, revision)
+        hub = Hub(revision, subfolder, token, cache_dir, local_files_only, force_download)
+        checkpoint = open_checkpoint(name_or_folder, hub)
         sharder = self._choose(override_sharder)
         return load(checkpoint, model_class, config, self.jax_mesh, sharder, dtype, progress)
 

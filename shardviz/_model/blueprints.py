@@ -1,6 +1,7 @@
 """Reads a model's shapes from wherever they are written, without its weights."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from shardviz._model import builtin_models, checkpoints
 from shardviz._model.facts import ModelFacts
+from shardviz._model.hub import Hub, is_hub_name
 from shardviz._model.inspection import inspect
 from shardviz._model.structure import Structure
 from shardviz._read.members import is_torch
@@ -86,16 +88,12 @@ def _from_name(source: str | os.PathLike[str]) -> Blueprint:
     path = Path(source).expanduser()
     if not path.exists() and (builtin := builtin_models.builtin_model(str(source))):
         return _from_shapes(*builtin)
-    if checkpoints.is_hub_name(source):
+    if is_hub_name(source):
         try:
-            config = checkpoints.from_hub(str(source), "config.json")
-        except FileNotFoundError as error:
-            raise FileNotFoundError(
-                f"{error} Built in: {', '.join(builtin_models.NAMES)}."
-            ) from None
-        if config is None:
-            raise FileNotFoundError(f"{source} has no config.json on the hub.")
-        return _from_config_file(config)
+            config = Hub().file(str(source), "config.json")
+        except (FileNotFoundError, PermissionError) as error:
+            raise type(error)(f"{error} Built in: {', '.join(builtin_models.NAMES)}.") from None
+        return _from_config_file(config, str(source))
     if not path.exists():
         raise FileNotFoundError(
             f"There is no file or folder {source}. Built in: {', '.join(builtin_models.NAMES)}."
@@ -107,16 +105,18 @@ def _from_name(source: str | os.PathLike[str]) -> Blueprint:
     return _from_headers(path)
 
 
-def _from_config_file(path: Path) -> Blueprint:
+def _from_config_file(path: Path, hub_name: str = "") -> Blueprint:
     from shardviz._model.configs import read_config
 
-    return _from_config(read_config(path))
+    return _from_config(read_config(path), lambda: checkpoints.stored_dtype(path.parent, hub_name))
 
 
-def _from_config(config: Any) -> Blueprint:
-    from shardviz._model.configs import meta_model
+def _from_config(config: Any, stored_dtype: Callable[[], str | None] = lambda: None) -> Blueprint:
+    from shardviz._model.configs import declared_dtype, meta_model
 
-    return blueprint(meta_model(config)).cast(config.dtype)
+    dtype = declared_dtype(config) or stored_dtype() or "float32"
+    model = blueprint(meta_model(config, dtype=dtype if is_float(dtype) else "float32"))
+    return model if is_float(dtype) and ITEMSIZES[dtype] > 1 else model.cast(dtype)
 
 
 def _from_headers(path: Path) -> Blueprint:

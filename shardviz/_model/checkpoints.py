@@ -1,19 +1,23 @@
 """Finds safetensors checkpoints and reads their headers, never their data."""
 
+import contextlib
 import json
 import math
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardviz._model.hub import FileMissing, Hub, header_dtypes, is_hub_name
 from shardviz._records import words
-from shardviz._records.dtypes import ITEMSIZES, dtype_name
+from shardviz._records.dtypes import bits_of, dtype_name, is_float
 
 _MAX_HEADER_BYTES = 100 * 2**20
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_PART = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
+_ANY_HUB = Hub()
 
 
 class Entry(NamedTuple):
@@ -30,6 +34,10 @@ class Checkpoint:
     folder: Path
     entries: dict[str, Entry]
 
+    @property
+    def dtype(self) -> str | None:
+        return _main_dtype(entry.dtype for entry in self.entries.values())
+
     def require_whole(self) -> None:
         sizes = {file: file.stat().st_size for file in {e.file for e in self.entries.values()}}
         for file, size in sizes.items():
@@ -41,59 +49,65 @@ class Checkpoint:
                 )
 
 
-def is_hub_name(source: Any) -> bool:
-    looks_local = os.path.exists(source) or str(source).endswith((".json", ".safetensors"))
-    return isinstance(source, str) and not looks_local and bool(_HUB_NAME.fullmatch(source))
-
-
-def from_hub(name: str, file: str, revision: str | None = None) -> Path | None:
-    """The file, downloaded or cached, or None if the repository has none of that name."""
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(name, file, revision=revision))
-    except errors.RemoteEntryNotFoundError:
-        return None
-    except (OSError, ValueError, errors.HfHubHTTPError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise FileNotFoundError(
-            f"{name!r} is not a file or folder, and its {file} can't be had from the Hugging Face "
-            f"hub: {reason}"
-        ) from None
-
-
-def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
-    path = _download(str(source), revision) if is_hub_name(source) else Path(source).expanduser()
+def open_checkpoint(source: str | os.PathLike[str], hub: Hub = _ANY_HUB) -> Checkpoint:
+    if is_hub_name(source):
+        path = _download(str(source), hub)
+    else:
+        path = Path(source).expanduser() / (hub.subfolder or "")
     if not path.exists():
         raise FileNotFoundError(f"There is no file or folder {path}.")
-    if path.is_dir():
-        path = _main_file(path)
-    if path.suffix != ".json":
-        return Checkpoint(str(source), path.parent, read_header(path))
-    entries: dict[str, Entry] = {}
-    for file in _indexed_files(path):
-        if not (path.parent / file).is_file():
-            raise FileNotFoundError(f"{path} lists {file}, which is missing. Download it again.")
-        entries |= read_header(path.parent / file)
-    return Checkpoint(str(source), path.parent, entries)
+    folder = path if path.is_dir() else path.parent
+    files = _files_in(path) if path.is_dir() else [path]
+    if files[0].suffix == ".json":
+        index, files = files[0], [folder / file for file in _indexed_files(files[0])]
+        for file in files:
+            if not file.is_file():
+                raise FileNotFoundError(
+                    f"{index} lists {file.name}, which is missing. Download it again."
+                )
+    entries = {name: entry for file in files for name, entry in read_header(file).items()}
+    return Checkpoint(str(source), folder, entries)
 
 
-def _download(name: str, revision: str | None) -> Path:
-    for optional in ("config.json", "generation_config.json"):
-        from_hub(name, optional, revision)
-    main = from_hub(name, _SINGLE, revision) or from_hub(name, _INDEX, revision)
-    if main is None:
-        raise FileNotFoundError(f"{name} has no {_SINGLE} or {_INDEX} on the hub.")
+def stored_dtype(folder: Path, hub_name: str = "") -> str | None:
+    """That of the checkpoint in a folder, or else on the hub, of which only headers are fetched."""
+    with contextlib.suppress(OSError, ValueError):
+        return open_checkpoint(folder).dtype
+    return _main_dtype(map(dtype_name, header_dtypes(hub_name))) if hub_name else None
+
+
+def _main_dtype(dtypes: Iterable[str]) -> str | None:
+    """The first floating-point type that isn't quantised, as transformers has it."""
+    return next((dtype for dtype in dtypes if is_float(dtype) and bits_of(dtype) > 8), None)
+
+
+def _download(name: str, hub: Hub) -> Path:
+    main = hub.either(name, _SINGLE, _INDEX)
     for file in _indexed_files(main) if main.suffix == ".json" else ():
-        from_hub(name, file, revision)
+        hub.file(name, file)
+    for optional in ("config.json", "generation_config.json"):
+        with contextlib.suppress(FileMissing):
+            hub.file(name, optional)
     return main
 
 
-def _main_file(folder: Path) -> Path:
+def _files_in(folder: Path) -> list[Path]:
+    """An index, a single file, or the numbered parts of one checkpoint."""
     for pattern in (_SINGLE, _INDEX, "*.safetensors.index.json", "*.safetensors"):
         candidates = sorted(folder.glob(pattern))
+        if candidates and (parts := _PART.fullmatch(candidates[0].name)):
+            stem, count = parts[1], int(parts[2])
+            if all(
+                path.name.startswith(stem) and path.stem.endswith(parts[2]) for path in candidates
+            ):
+                if len(candidates) < count:
+                    raise FileNotFoundError(
+                        f"{folder} has {len(candidates)} of its checkpoint's {count} files. "
+                        "Download the rest."
+                    )
+                return candidates
         if len(candidates) == 1:
-            return candidates[0]
+            return candidates
         if candidates:
             names = words.some([path.name for path in candidates])
             raise ValueError(f"{folder} has several checkpoints ({names}). Pass one of them.")
@@ -147,6 +161,6 @@ def _entry(path: Path, data_start: int, info: dict[str, Any]) -> Entry:
         info["data_offsets"],
     )
     whole_numbers = all(type(size) is int and size >= 0 for size in shape)
-    if not whole_numbers or stop - start != math.prod(shape) * ITEMSIZES[dtype]:
+    if not whole_numbers or 8 * (stop - start) != math.prod(shape) * bits_of(dtype):
         raise ValueError(f"the shape {shape} doesn't fit its {stop - start} bytes")
     return Entry(path, shape, dtype, data_start + stop)

@@ -1,5 +1,9 @@
 """Builds a transformers model from its config, with no weights and no remote code."""
 
+import contextlib
+import difflib
+import re
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -7,10 +11,19 @@ from typing import Any
 import torch
 import transformers
 
+from shardviz._compat import transformers_loading
 from shardviz._compat.torch_modes import without_modes
 from shardviz._model.checkpoints import read_json
+from shardviz._records.dtypes import bits_of, dtype_name
 
-_MAX_LAYERS = 2_000
+# A config or a model makes an entry for each of these.
+_LIMITS = {
+    re.compile(r"(^|_)(?<!per_)(n?layers?|blocks|depths?)$"): 2_000,
+    re.compile(r"(^|_)experts$"): 65_536,
+    re.compile(r"^num_labels$"): 200_000,
+}
+_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+_WITHOUT_KERNELS = (None, "eager", "sdpa", "batched_mm", "grouped_mm")
 
 
 def read_config(path: Path, **overrides: Any) -> transformers.PreTrainedConfig:
@@ -23,19 +36,52 @@ def read_config(path: Path, **overrides: Any) -> transformers.PreTrainedConfig:
             f"{path} has model_type {model_type!r}, which this transformers doesn't know, and "
             "shardviz runs no remote code. Build the model yourself and pass that."
         )
-    for key, value in values.items():  # some configs make a list with an entry for each layer
-        if "layer" in key and type(value) is int and value > _MAX_LAYERS:
-            raise ValueError(f"{path} has {key}={value:,}, and the limit is {_MAX_LAYERS:,}.")
+    _require_bounded(str(path), values | overrides)
     try:
-        return transformers.CONFIG_MAPPING[model_type].from_dict(values, **overrides)
+        config, unused = transformers.CONFIG_MAPPING[model_type].from_dict(
+            _without_kernels(values), return_unused_kwargs=True, **overrides
+        )
     except Exception as error:  # each model validates its config in a way of its own
         raise ValueError(f"{path} is not a valid {model_type} config: {error}") from error
+    for key in unused.keys() - set(_IMPLEMENTATIONS):
+        close = difflib.get_close_matches(key, [*config.to_dict(), *_IMPLEMENTATIONS], 1)
+        raise TypeError(
+            f"{key}= is no option of load_pretrained, and no setting of a {model_type} config."
+            + (f" Did you mean {close[0]}=?" if close else "")
+        )
+    return config
 
 
-def meta_model(config: transformers.PreTrainedConfig, model_class: Any = None) -> Any:
-    layers = getattr(config.get_text_config(), "num_hidden_layers", None)
-    if isinstance(layers, int) and layers > _MAX_LAYERS:
-        raise ValueError(f"The config has {layers:,} layers, and the limit is {_MAX_LAYERS:,}.")
+def _require_bounded(where: str, values: Mapping[Any, Any]) -> None:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            _require_bounded(where, value)
+        limit = next((n for pattern, n in _LIMITS.items() if pattern.search(str(key))), None)
+        for count in (value if isinstance(value, list) else [value]) if limit else ():
+            if type(count) is int and limit and count > limit:
+                raise ValueError(f"{where} has {key}={count:,}, and the limit is {limit:,}.")
+
+
+def _without_kernels(values: dict[str, Any]) -> dict[str, Any]:
+    """A GPU's kernel changes no shape and can't run on JAX, and transformers would fetch it."""
+    return {
+        key: _without_kernels(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if str(key).lstrip("_") not in _IMPLEMENTATIONS or value in _WITHOUT_KERNELS
+    }
+
+
+def declared_dtype(config: transformers.PreTrainedConfig) -> str | None:
+    dtype = config.dtype or config.get_text_config().dtype
+    return dtype_name(dtype) if dtype else None
+
+
+def meta_model(
+    config: transformers.PreTrainedConfig, model_class: Any = None, dtype: str = "float32"
+) -> Any:
+    """Its tensors have the dtypes that `from_pretrained(dtype=dtype)` would give them."""
+    _require_bounded("The config", config.to_dict())
+    config = transformers_loading.copy_without_kernels(config, _WITHOUT_KERNELS)
     if model_class is None:
         named = (getattr(transformers, name, None) for name in config.architectures or ())
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -45,8 +91,26 @@ def meta_model(config: transformers.PreTrainedConfig, model_class: Any = None) -
     build = (
         model_class if is_concrete else partial(model_class.from_config, trust_remote_code=False)
     )
+    # torch can't build in a narrower type than 16 bits.
+    built_in = getattr(torch, dtype if bits_of(dtype) > 8 else "bfloat16")
+    for each in (config, *filter(None, (getattr(config, key) for key in config.sub_configs))):
+        each.dtype = built_in
     try:
-        with without_modes(), torch.device("meta"):
-            return build(config)
+        with without_modes(), torch.device("meta"), _default_dtype(built_in):
+            model = build(config)
     except (RuntimeError, ArithmeticError, LookupError, AttributeError, AssertionError) as error:
         raise ValueError(f"Can't build a {config.model_type} from this config: {error}") from error
+    with without_modes():
+        for tensor in transformers_loading.kept_in_float32(model, built_in):
+            tensor.data = tensor.data.float()
+    return model
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)

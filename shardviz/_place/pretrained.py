@@ -1,109 +1,59 @@
 """Reads a checkpoint slice by slice into a model's shards."""
 
-import re
-from collections import defaultdict
-from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 import torch
 from jax.sharding import Mesh
-from safetensors import safe_open
 from tqdm.auto import tqdm
 
-from shardviz._compat import transformers_facts, transformers_loading
+from shardviz._compat import transformers_facts
 from shardviz._compat.torch_modes import without_modes
-from shardviz._compat.transformers_loading import Destination
-from shardviz._model.checkpoints import Checkpoint, Entry
+from shardviz._model.checkpoints import Checkpoint, read_json
 from shardviz._model.inspection import inspect
-from shardviz._place import arrays, models
-from shardviz._place.arrays import Array
+from shardviz._place import arrays, matching, models
 from shardviz._place.torch_tensors import array_of
-from shardviz._read.objects import Found
-from shardviz._records import words
-from shardviz._records.dtypes import dtype_name, is_float
-from shardviz._records.placement import META
-from shardviz._records.types import Shape
+from shardviz._records.dtypes import bits_of, dtype_name, is_float
 from shardviz._sharders.asking import Sharder
 
-
-@dataclass(frozen=True)
-class _Stored:
-    """A tensor in a file. With `stacked`, it is one row of a stack of experts."""
-
-    key: str
-    entry: Entry
-    stacked: bool = False
-
-    @property
-    def dtype(self) -> str:
-        return self.entry.dtype
-
-    @property
-    def shape(self) -> Shape:
-        return (1,) * self.stacked + self.entry.shape
-
-    def read(self, index: tuple[slice, ...]) -> Array:
-        # Opened for each slice, so that mapped pages don't pile up in this process.
-        with safe_open(self.entry.file, "pt") as file:
-            if not self.entry.shape:
-                return array_of(file.get_tensor(self.key))
-            part = array_of(file.get_slice(self.key)[index[self.stacked :]])
-        return part[None] if self.stacked else part
-
-
-@dataclass(frozen=True)
-class _Joined:
-    """Stored tensors laid end to end along one dimension."""
-
-    parts: list["_Stored | _Joined"]
-    dim: int
-
-    @property
-    def dtype(self) -> str:
-        return self.parts[0].dtype
-
-    @property
-    def shape(self) -> Shape:
-        shapes = [part.shape for part in self.parts]
-        if len({shape[: self.dim] + shape[self.dim + 1 :] for shape in shapes}) > 1:
-            return ()
-        return tuple(
-            sum(s) if d == self.dim else s[0] for d, s in enumerate(zip(*shapes, strict=True))
-        )
-
-    def read(self, index: tuple[slice, ...]) -> Array:
-        start, stop, _ = index[self.dim].indices(self.shape[self.dim])
-        pieces = []
-        for part in self.parts:
-            size = part.shape[self.dim]
-            if start < size and stop > 0:
-                own = slice(max(start, 0), min(stop, size))
-                pieces.append(part.read((*index[: self.dim], own, *index[self.dim + 1 :])))
-            start, stop = start - size, stop - size
-        return np.concatenate(pieces, self.dim)
+# These options of from_pretrained ask for what is done in any case, or for what the mesh decides.
+_WITHOUT_EFFECT = ("device_map", "low_cpu_mem_usage", "trust_remote_code", "use_safetensors")
 
 
 def load(
     checkpoint: Checkpoint,
     model_class: Any,
-    config: Mapping[str, Any],
+    overrides: Mapping[str, Any],
     mesh: Mesh,
     sharder: Sharder,
     dtype: object,
     progress: bool,
 ) -> Any:
-    cast = None if dtype is None else dtype_name(dtype)
-    if cast and not is_float(cast):
+    overrides = {key: value for key, value in overrides.items() if key not in _WITHOUT_EFFECT}
+    dtype = next(filter(None, (dtype, overrides.pop("torch_dtype", None))), "auto")
+    cast = None if dtype == "auto" else dtype_name(dtype)
+    if cast and not (is_float(cast) and bits_of(cast) >= 8):
         raise ValueError(f"dtype={cast} would round the weights away; pass a floating-point type.")
     checkpoint.require_whole()
+    is_transformers = model_class is None or hasattr(model_class, "from_pretrained")
     with without_modes():
-        model = _empty_model(checkpoint, model_class, config)
-        stored = _stored_tensors(model, checkpoint)
+        if is_transformers:
+            model, block = _transformers_model(checkpoint, model_class, overrides, cast)
+        else:
+            model, block = _own_model(model_class, overrides), None
+        stored = matching.stored_tensors(model, checkpoint, block)
+        matching.untie_what_differs(model, stored)
+        computes = transformers_facts.is_model(model)
+        computed = matching.compute_the_unstored(model, stored) if computes else []
         to = models.destinations(inspect(model), mesh, sharder)
-        sources = _sources(to.found, stored, model.state_dict().keys(), checkpoint.name)
+        sources = matching.sources_for(model, to.found, stored, computed, checkpoint.name)
+
+        def dtype_of(built: str, stored: str) -> str:
+            if not is_transformers:
+                return cast if cast and is_float(stored) else stored
+            return cast if cast and bits_of(cast) == 8 and built == "bfloat16" else built
+
         loaded = []
         total = sum(tensor.layout.nbytes for tensor in to.found)
         bar_format = "Loading {l_bar}{bar}| {elapsed}<{remaining}"
@@ -112,22 +62,46 @@ def load(
                 if source is None:
                     loaded.append(arrays.from_host(array_of(tensor.value), sharding))
                 else:
-                    kept = jnp.dtype(cast if cast and is_float(source.dtype) else source.dtype)
+                    kept = jnp.dtype(dtype_of(tensor.layout.dtype, source.dtype))
                     loaded.append(arrays.from_slices(source.shape, kept, sharding, source.read))
                 bar.update(tensor.layout.nbytes)
     return to.install(model, loaded).eval()
 
 
-def _empty_model(checkpoint: Checkpoint, model_class: Any, config: Mapping[str, Any]) -> Any:
-    if model_class is None or hasattr(model_class, "from_pretrained"):
-        from shardviz._model.configs import meta_model, read_config
+def _transformers_model(
+    checkpoint: Checkpoint, model_class: Any, overrides: Mapping[str, Any], dtype: str | None
+) -> tuple[Any, list[int] | None]:
+    """The model with no weights, and the size of FP8's blocks."""
+    from shardviz._model.configs import declared_dtype, meta_model, read_config
 
-        model = meta_model(read_config(checkpoint.folder / "config.json", **config), model_class)
-        if model.can_generate() and (checkpoint.folder / "generation_config.json").is_file():
-            model.generation_config = model.generation_config.from_pretrained(checkpoint.folder)
-        return model
-    if config:
-        raise TypeError(f"{', '.join(config)}: only a transformers model has a config to override.")
+    path = checkpoint.folder / "config.json"
+    config = read_config(path, **overrides)
+    # Once loaded, the model is no longer quantised.
+    schemes = [
+        vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())
+    ]
+    scheme = dict(next(filter(None, schemes), {}))
+    if scheme and scheme.get("quant_method") != "fp8":
+        raise ValueError(
+            f"{checkpoint.name} is quantised with {scheme.get('quant_method', 'bitsandbytes')}, "
+            "and only fp8 can be dequantised into shards. Load an unquantised version of it."
+        )
+    dtype = dtype or declared_dtype(config) or checkpoint.dtype or "float32"
+    model = meta_model(config, model_class, dtype)
+    if model.can_generate():
+        own, settings = checkpoint.folder / "generation_config.json", model.generation_config
+        if own.is_file():
+            model.generation_config = settings.from_dict(read_json(own))
+        else:  # older checkpoints keep these settings in config.json
+            model.generation_config = settings.from_model_config(read_json(path))
+    return model, scheme.get("weight_block_size")
+
+
+def _own_model(build: Any, overrides: Mapping[str, Any]) -> Any:
+    if overrides:
+        raise TypeError(
+            f"{', '.join(overrides)}: only a transformers model has a config to override."
+        )
 
     # Only parameters go to meta, so that the constructor still computes its buffers.
     def to_meta(module: Any, name: str, parameter: Any) -> Any:
@@ -135,49 +109,4 @@ def _empty_model(checkpoint: Checkpoint, model_class: Any, config: Mapping[str, 
             return torch.nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
     with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        return model_class()
-
-
-def _stored_tensors(model: Any, checkpoint: Checkpoint) -> dict[str, _Stored | _Joined]:
-    """What the checkpoint holds, under the model's names. It also fills computed buffers."""
-    keys = sorted(checkpoint.entries, key=lambda k: [int(n) for n in re.findall(r"\d+", k)])
-    destinations = {key: Destination(key) for key in keys}
-    if transformers_facts.is_model(model):
-        destinations = transformers_loading.destinations(model, keys)
-        saved = model.state_dict()
-        unsaved = [name for name, _ in model.named_buffers() if name not in saved]
-        transformers_loading.compute_buffers(model, unsaved)
-    parts: dict[str, dict[int, list[_Stored | _Joined]]] = defaultdict(lambda: defaultdict(list))
-    for key, to in destinations.items():
-        parts[to.name][to.part].append(_Stored(key, checkpoint.entries[key], to.stacked))
-    join_dims = {to.name: to.join_dim for to in destinations.values()}
-
-    def joined(pieces: list[_Stored | _Joined], dim: int) -> _Stored | _Joined:
-        return pieces[0] if len(pieces) == 1 else _Joined(pieces, dim)
-
-    return {
-        name: joined([joined(stacks[part], 0) for part in sorted(stacks)], join_dims[name])
-        for name, stacks in parts.items()
-    }
-
-
-def _sources(
-    found: list[Found], stored: Mapping[str, _Stored | _Joined], saved: Container[str], where: str
-) -> list[_Stored | _Joined | None]:
-    """Each tensor's place in the checkpoint, or None if the model computed it itself."""
-    sources, problems = [], []
-    for tensor in found:
-        layout = tensor.layout
-        source = next((stored[name] for name in layout.names if name in stored), None)
-        if source is None and (layout.placement == META or layout.name in saved):
-            problems.append(f"{layout.name}: missing")
-        elif source is not None and source.shape != layout.shape:
-            problems.append(
-                f"{layout.name}: stored as {words.shape(source.shape)}, "
-                f"but the model needs {words.shape(layout.shape)}"
-            )
-        sources.append(source)
-    if problems:
-        heading = f"{where} doesn't fit the model. Check its config.json, or pass model_class."
-        raise ValueError("\n  ".join([heading, *problems]))
-    return sources
+        return build()

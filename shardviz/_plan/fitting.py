@@ -23,18 +23,18 @@ _NUMBER = re.compile(r"\d+")
 def mesh_that_fits(plan: Snapshot) -> remedies.PlanAgain | None:
     """With as few devices as will do, and as much of the plan's own mesh as can stay."""
     assert plan.chip is not None
-    structure, costs = _structure(plan), _bytes_an_element(plan)
+    structure, costs = _structure(plan), _bits_an_element(plan)
     uses = {"fsdp": "fsdp", "tensor": "model"} | axis_uses(plan.meshes[0].sizes)
 
     def device_bytes(sizes: dict[str, int], strategy: Strategy) -> int:
         splitter, held = Splitter(strategy, structure, sizes), 0
-        for (name, kind), nbytes in costs.items():
+        for (name, kind), bits in costs.items():
             tensor = plan.by_name[name]
             # State that has no weight's shape, as Adafactor's, stays whole.
             spec = () if kind in TRAINING_KINDS else splitter.answer(tensor, kind).spec
             axes = sum(full_spec(spec, 0), ())
-            held += nbytes * math.prod(tensor.shape) // math.prod(sizes[axis] for axis in axes)
-        return held
+            held += bits * math.prod(tensor.shape) // math.prod(sizes[axis] for axis in axes)
+        return held // 8
 
     for fill in _FILLS:
         room = fill * plan.chip.memory
@@ -72,7 +72,7 @@ def _structure(plan: Snapshot) -> Structure:
     return Structure(weights, ModelFacts(head_sizes=head_sizes))
 
 
-def _bytes_an_element(plan: Snapshot) -> Counter[tuple[str, Kind]]:
+def _bits_an_element(plan: Snapshot) -> Counter[tuple[str, Kind]]:
     """For one weight of each sort, what all of that sort take with their gradients and state."""
     firsts: dict[object, TensorLayout] = {}
     costs: Counter[tuple[str, Kind]] = Counter()
@@ -80,5 +80,5 @@ def _bytes_an_element(plan: Snapshot) -> Counter[tuple[str, Kind]]:
     for tensor in plan.tensors:
         weight = parameters.get(tensor.name, tensor)
         first = firsts.setdefault((_NUMBER.sub("", weight.name), weight.shape, weight.kind), weight)
-        costs[first.name, weight.kind] += tensor.itemsize
+        costs[first.name, weight.kind] += tensor.nbytes_of(8)
     return costs

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardviz._records import words
+from shardviz._records.dtypes import PACKED_BITS
 from shardviz._records.placement import Placement, Spec
 from shardviz._records.types import Kind, Shape
 
@@ -81,11 +82,17 @@ class TensorLayout:
     @property
     def nbytes(self) -> int:
         """The size of one whole copy."""
-        return math.prod(self.shape) * self.itemsize
+        return self.nbytes_of(math.prod(self.shape))
 
     @property
     def shard_nbytes(self) -> int:
-        return math.prod(self.shard_shape) * self.itemsize
+        return self.nbytes_of(math.prod(self.shard_shape))
+
+    def nbytes_of(self, elements: int) -> int:
+        """A plan packs the types of less than a byte. For a live array, this is JAX's figure."""
+        if self.abstract and self.dtype in PACKED_BITS:
+            return -(-elements * PACKED_BITS[self.dtype] // 8)
+        return elements * self.itemsize
 
     @property
     def is_tiny(self) -> bool:

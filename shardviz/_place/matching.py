@@ -1,0 +1,152 @@
+"""Finds where in a checkpoint each of a model's tensors is stored."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from shardviz._compat import transformers_facts, transformers_loading
+from shardviz._compat.transformers_loading import Destination
+from shardviz._model.checkpoints import Checkpoint
+from shardviz._place.stored import Joined, Scaled, Source, Stored, are_equal
+from shardviz._read.objects import Found
+from shardviz._records import words
+from shardviz._records.dtypes import PACKED_BITS, is_float
+from shardviz._records.placement import META
+
+_SCALES = "_scale_inv"
+# Once the weights are dequantised, the activations aren't quantised either.
+_WITHOUT_EFFECT = ("activation_scale", "input_scale", "num_batches_tracked")
+
+
+def stored_tensors(
+    model: Any, checkpoint: Checkpoint, block: list[int] | None
+) -> dict[str, Source]:
+    """What the checkpoint holds, under the model's names. `block` is that of FP8's scales."""
+    entries, state = checkpoint.entries, model.state_dict()
+    scales = {k for k in entries if k.endswith(_SCALES) and k.removesuffix(_SCALES) in entries}
+    scales -= state.keys()  # a model of the user's own may apply them itself
+    keys = sorted(
+        entries.keys() - scales, key=lambda k: ([int(n) for n in re.findall(r"\d+", k)], k)
+    )
+    destinations = {key: Destination(key) for key in keys}
+    if transformers_facts.is_model(model):
+        destinations = transformers_loading.destinations(model, keys)
+    parts: dict[str, dict[int, list[Source]]] = defaultdict(lambda: defaultdict(list))
+    for key, to in destinations.items():
+        source: Source = Stored(key, entries[key], to.stacked)
+        if key + _SCALES in scales:
+            source = _scaled(Stored(key, entries[key], to.stacked), checkpoint, block)
+        parts[to.name][to.part].append(source)
+    join_dims = {to.name: to.join_dim for to in destinations.values()}
+
+    def joined(pieces: list[Source], dim: int) -> Source:
+        return pieces[0] if len(pieces) == 1 else Joined(pieces, dim)
+
+    return {
+        name: joined([joined(stacks[part], 0) for part in sorted(stacks)], join_dims[name])
+        for name, stacks in parts.items()
+    }
+
+
+def _scaled(weight: Stored, checkpoint: Checkpoint, block: list[int] | None) -> Scaled:
+    scales = Stored(weight.key + _SCALES, checkpoint.entries[weight.key + _SCALES])
+    shape = weight.shape
+    counts = (1,) * (len(shape) - len(scales.shape)) + scales.shape
+    # Without a config to say so, only blocks that divide the weight can be told from the shapes.
+    sizes = [size // max(1, count) for size, count in zip(shape, counts, strict=False)]
+    if block and math.prod(counts) > 1:
+        sizes[-len(block) :] = block
+    is_fp8 = weight.dtype.startswith("float8") and is_float(scales.dtype)
+    if not is_fp8 or counts != tuple(
+        -(-n // max(1, step)) for n, step in zip(shape, sizes, strict=False)
+    ):
+        raise ValueError(
+            f"{weight.key} is {words.shape(weight.entry.shape)} {weight.dtype}, and its scales are "
+            f"{words.shape(scales.shape)} {scales.dtype}, which is not FP8 in blocks of "
+            f"{words.shape(block or sizes)}. Check weight_block_size in config.json."
+        )
+    return Scaled(weight, scales, tuple(sizes))
+
+
+def untie_what_differs(model: Any, stored: Mapping[str, Source]) -> None:
+    """A config may say that two weights are tied, though the file has different values for them."""
+    names_of = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name in stored:
+            names_of[parameter].append(name)
+    for parameter, names in names_of.items():
+        ties = getattr(model, "all_tied_weights_keys", {})
+        first, *others = sorted(names, key=lambda name: name in ties)
+        for name in (name for name in others if not are_equal(stored[name], stored[first])):
+            if name not in ties:
+                raise ValueError(
+                    f"The model ties {name} to {first}, but the checkpoint has different values "
+                    "for them. Build the model without that tie."
+                )
+            owner, _, key = name.rpartition(".")
+            own = torch.nn.Parameter(torch.empty_like(parameter), parameter.requires_grad)
+            setattr(model.get_submodule(owner), key, own)
+            del ties[name]
+
+
+def compute_the_unstored(model: Any, stored: Mapping[str, Source]) -> list[str]:
+    """Fills what a transformers model works out for itself, and returns the names."""
+    saved = model.state_dict(keep_vars=True)
+    buffers = [name for name, _ in model.named_buffers() if name not in saved]
+    covered = {id(tensor) for name, tensor in saved.items() if name in stored}
+    missing = [name for name, tensor in saved.items() if id(tensor) not in covered]
+    tables = [name for name in missing if transformers_loading.may_be_missing(model, name)]
+    transformers_loading.compute(model, buffers + tables, seed=0)
+    if not tables:
+        return buffers
+    first = model.state_dict()
+    transformers_loading.compute(model, tables, seed=1)  # one that is drawn at random is missing
+    return buffers + [name for name in tables if first[name].equal(model.state_dict()[name])]
+
+
+def sources_for(
+    model: Any, found: list[Found], stored: Mapping[str, Source], computed: list[str], where: str
+) -> list[Source | None]:
+    """Each tensor's place in the checkpoint, or None if the model computed it itself."""
+    sources, problems, saved = [], [], model.state_dict().keys() - computed
+    for tensor in found:
+        layout = tensor.layout
+        source = next((stored[name] for name in layout.names if name in stored), None)
+        if source is None and (layout.placement == META or layout.name in saved):
+            problems.append(f"{layout.name}: missing")
+        elif source is not None and source.shape != layout.shape:
+            problems.append(
+                f"{layout.name}: stored as {words.shape(source.shape)}, "
+                f"but the model needs {words.shape(layout.shape)}"
+            )
+        elif source is not None and source.dtype in PACKED_BITS:
+            problems.append(f"{layout.name}: stored as {source.dtype}, which torch can't unpack")
+        sources.append(source)
+    problems += _left_over(model, stored, {name for t in found for name in t.layout.names})
+    if problems:
+        heading = f"{where} doesn't fit the model. Check its config.json, or pass model_class."
+        raise ValueError("\n  ".join([heading, *problems]))
+    return sources
+
+
+def _left_over(model: Any, stored: Mapping[str, Source], used: set[str]) -> Iterator[str]:
+    """A bias or a scale belongs to its layer's result, unlike a whole head that isn't wanted."""
+    layers = {
+        name
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(getattr(module, "weight", None), torch.nn.Parameter)
+    }
+    for name, source in stored.items():
+        owner, _, key = name.rpartition(".")
+        if name in used or owner not in layers or key in _WITHOUT_EFFECT:
+            continue
+        is_ignored = transformers_facts.is_model(model) and transformers_loading.is_ignored(
+            model, name
+        )
+        is_zero = key == "bias" and not source.read((slice(None),) * len(source.shape)).any()
+        if not (is_ignored or is_zero):
+            yield f"{name}: stored, but its layer has no place for it"
