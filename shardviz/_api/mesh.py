@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -104,11 +105,6 @@ class Mesh:
         *,
         dtype: object = None,
         revision: str | None = None,
-        subfolder: str | None = None,
-        token: str | bool | None = None,
-        cache_dir: str | os.PathLike[str] | None = None,
-        local_files_only: bool = False,
-        force_download: bool = False,
         progress: bool = True,
         **config: Any,
     ) -> Any:
@@ -122,17 +118,13 @@ class Mesh:
             dtype: That of the floating-point weights, as in `from_pretrained`. By default it is
                 the config's, and for a model of your own they stay as stored.
             revision: A branch, tag or commit on the hub.
-            subfolder: Where the checkpoint lies in the repository or folder.
-            token: Gives access to a gated or private repository.
-            cache_dir: Where downloads are kept.
-            local_files_only: Uses the cache, and asks the hub nothing.
-            force_download: Downloads files again that are in the cache.
             progress: Whether to show a progress bar.
-            config: Overrides of config.json, such as `attn_implementation="eager"`.
+            config: Overrides of config.json, such as `attn_implementation="eager"`, and
+                `from_pretrained`'s options for the hub, such as `token` and `subfolder`.
         """
         from shardviz._place.pretrained import load
 
-        hub = Hub(revision, subfolder, token, cache_dir, local_files_only, force_download)
+        hub = Hub(revision, **{f.name: config.pop(f.name) for f in fields(Hub) if f.name in config})
         checkpoint = open_checkpoint(name_or_folder, hub)
         sharder = self._choose(override_sharder)
         return load(checkpoint, model_class, config, self.jax_mesh, sharder, dtype, progress)
