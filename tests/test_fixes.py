@@ -4,7 +4,6 @@ import ast
 import copy
 import re
 
-import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +15,6 @@ from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
-from packaging.version import Version
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
@@ -26,7 +24,6 @@ from support import jax_mesh, llama, put
 SIZES = {"data": 2, "model": 4}
 BOTH = sv.ParallelSharder(fsdp="data", tensor="model")
 SHAPE = (512, 512)
-ANNOTATION = "out_sharding" if Version(flax.__version__) >= Version("0.12.4") else "sharding_names"
 
 
 def paste(code, shown, **variables):
@@ -60,7 +57,7 @@ def as_torch(arrays):
 
 class Stack(nnx.Module):
     def __init__(self, arrays):
-        self.layers = nnx.List([nnx.Param(array) for array in arrays])
+        self.layers = getattr(nnx, "List", list)([nnx.Param(array) for array in arrays])
 
 
 def as_trainer(arrays):
@@ -214,7 +211,10 @@ def test_a_lost_tie():
 class Layer(nnx.Module):
     def __init__(self, array):
         self.w = nnx.Param(array)
-        self.w.set_metadata(**{ANNOTATION: ("r", "c")})
+        if hasattr(nnx.Variable, "set_metadata"):
+            self.w.set_metadata(out_sharding=("r", "c"))
+        else:  # Colab's Flax
+            self.w.sharding_names = ("r", "c")
 
 
 def test_a_stacked_weight_stays_and_its_annotation_changes():

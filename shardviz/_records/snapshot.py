@@ -84,7 +84,7 @@ class Snapshot:
 
     def with_variables(self, variables: tuple[Variable, ...]) -> Snapshot:
         named = replace(self, variables=variables)
-        vars(named).update({key: value for key, value in vars(self).items() if key != "variables"})
+        vars(named).update(vars(self), variables=variables, memo=self.memo)
         return named  # with all that was worked out about it
 
     def where(self, test: Callable[[Placement], bool]) -> list[TensorLayout]:
