@@ -62,9 +62,11 @@ def nnx_annotation(variable: Any) -> tuple[Any, ...] | None:
 def annotate_variable(variable: Any, entries: tuple[Any, ...]) -> None:
     """Replaces an NNX variable's annotation, if it is one and has one."""
     metadata = variable.get_metadata() if is_nnx_variable(variable) else {}
-    for key in _ANNOTATION_KEYS:
-        if metadata.get(key) is not None:
+    for key in (key for key in _ANNOTATION_KEYS if metadata.get(key) is not None):
+        if hasattr(type(variable), "set_metadata"):
             variable.set_metadata(**{**metadata, key: entries})
+        else:  # before Flax 0.12
+            setattr(variable, key, entries)
 
 
 def linen_annotation(box: Any) -> tuple[Any, ...]:
