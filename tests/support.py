@@ -12,6 +12,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -20,6 +21,11 @@ import shardviz as sv
 
 ROOT = Path(__file__).parent.parent
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def sweep(*values):
+    """A case that only `make test-sweeps` runs."""
+    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
 def jax_mesh(order=None, explicit=False, **sizes):

@@ -15,7 +15,7 @@ import shardviz as sv
 from architectures import model_types, outcome, tiny_model
 from shardviz import interop
 from shardviz._compat import jax_internals
-from support import ROOT, jax_mesh, llama
+from support import ROOT, jax_mesh, llama, sweep
 
 FAMILIES = ["deepseek_v3", "phi3", "mamba"]
 
@@ -33,10 +33,6 @@ def test_the_table_of_architectures_has_no_wrong_result_and_names_real_types():
     assert "wrong" not in verdicts.values()
     assert {verdicts[name] for name in [*FAMILIES, "mixtral"]} == {"matches"}
     assert len(verdicts.keys() & set(model_types())) > 100
-
-
-def sweep(*values):
-    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
 @pytest.mark.filterwarnings("ignore")

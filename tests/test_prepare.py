@@ -1,110 +1,19 @@
 """A plain PyTorch script gives the same on a mesh as on the CPU."""
 
 import copy
-import io
-import socket
-import subprocess
-from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 import torch
-import transformers as hf
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import prune
 
 import shardviz as sv
-from architectures import tiny_model
-from support import clean_environment, compilations, llama, python_command
+from scripts import MODELS, assert_same_state, made, text, train
+from support import compilations, llama, sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-
-
-def sweep(*values):
-    return pytest.param(*values, marks=pytest.mark.sweep)
-
-
-def text(step, length=8):
-    ids = torch.randint(3, 60, (4, length), generator=torch.Generator().manual_seed(step))
-    mask = torch.ones_like(ids)
-    mask[1, -3:] = mask[2, :2] = 0
-    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
-
-
-def images(step):
-    pixels = torch.randn(4, 3, 16, 16, generator=torch.Generator().manual_seed(step))
-    return {"pixel_values": pixels, "labels": torch.tensor([0, 1, 1, 0])}
-
-
-def mixtral():
-    model = tiny_model("mixtral")[0]
-    model.config.output_router_logits = True
-    return model
-
-
-SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-MODELS = {
-    "llama": (lambda: llama(tie_word_embeddings=True), text),
-    "mixtral": (mixtral, text),
-    "t5": (
-        lambda: hf.T5ForConditionalGeneration(
-            hf.T5Config(
-                vocab_size=64,
-                d_model=32,
-                d_kv=8,
-                d_ff=64,
-                num_layers=2,
-                num_heads=4,
-                dropout_rate=0.0,
-                decoder_start_token_id=0,
-            )
-        ),
-        text,
-    ),
-    "vit": (
-        lambda: hf.ViTForImageClassification(
-            hf.ViTConfig(**SIZES, intermediate_size=64, image_size=16, patch_size=8)
-        ),
-        images,
-    ),
-    "resnet": (
-        lambda: hf.ResNetForImageClassification(
-            hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1])
-        ),
-        images,
-    ),
-}
-
-
-def made(name):
-    torch.manual_seed(0)
-    return MODELS[name][0]().train()
-
-
-def train(model, optimizer, batches, steps=range(3), each_step=lambda: None):
-    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
-    seen = []
-    for step in steps:
-        for part in range(2):
-            loss = model(**batches(2 * step + part)).loss
-            loss /= 2
-            loss.backward()
-            seen.append(loss.item())
-        seen.append(float(nn.utils.clip_grad_norm_(model.parameters(), 0.5)))
-        optimizer.step()
-        schedule.step()
-        each_step()
-        optimizer.zero_grad()
-    return seen
-
-
-def assert_same_state(model, expected, atol=1e-5):
-    found = model.state_dict()
-    assert list(found) == list(expected.state_dict())
-    for name, tensor in expected.state_dict().items():
-        np.testing.assert_allclose(found[name].cpu(), tensor.cpu(), atol=atol, err_msg=name)
 
 
 @pytest.mark.parametrize(
@@ -280,185 +189,6 @@ def test_what_cannot_work_says_so(mesh):
     torch.testing.assert_close(model(X)[0].cpu(), Net()(X)[0])
 
 
-PROMPTS = {
-    "input_ids": torch.tensor([[0, 0, 5, 9, 11], [7, 3, 8, 20, 4]]),
-    "attention_mask": torch.tensor([[0, 0, 1, 1, 1], [1] * 5]),
-    "pad_token_id": 0,
-}
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "name",
-    [
-        "llama",
-        *map(sweep, ["t5", "gpt2", "gemma2", "mixtral", "opt", "bloom", "phi3", "deepseek_v3"]),
-    ],
-)
-def test_generate(mesh, name):
-    expected = (made(name) if name == "t5" else tiny_model(name)[0]).eval()
-    expected.generation_config.eos_token_id = None
-    model = mesh.prepare(copy.deepcopy(expected))
-    longer = PROMPTS | {key: PROMPTS[key].repeat(1, 2)[:, :7].flip(0) for key in list(PROMPTS)[:2]}
-
-    def assert_same(prompts, **options):
-        results = []
-        for each in (model, expected):
-            torch.manual_seed(0)
-            results.append(each.generate(**prompts, **options))
-        assert type(results[0]) is torch.Tensor
-        assert results[0].tolist() == results[1].tolist()
-
-    assert_same(PROMPTS, max_new_tokens=4)
-    with compilations() as compiled:
-        assert_same(PROMPTS if name == "t5" else longer, max_new_tokens=20)
-        assert_same(PROMPTS, max_new_tokens=6, do_sample=True, top_k=5)
-    assert compiled == []
-    assert_same(PROMPTS, max_new_tokens=4, num_beams=2)
-
-
-@pytest.mark.sweep
-def test_generate_streams_and_its_cache_is_split(mesh):
-    class Streamer(list):
-        put, end = list.append, lambda self: self.append(None)
-
-    model, streamer = mesh.prepare(llama(num_key_value_heads=4).eval()), Streamer()
-    options = {"max_new_tokens": 3, "min_new_tokens": 3, "return_dict_in_generate": True}
-    result = model.generate(**PROMPTS, **options, streamer=streamer)
-    assert torch.stack(streamer[1:-1], 1).tolist() == result.sequences[:, 5:].tolist()
-    (cache,) = (value for value in result.values() if isinstance(value, hf.Cache))
-    assert {tensor.shard_shape[:3] for tensor in sv.layout(cache).values()} == {(1, 1, 256)}
-
-
-@pytest.mark.parametrize("name", ["llama", sweep("mixtral")])
-def test_saving_and_resuming_on_another_mesh(mesh, tmp_path, name):
-    def prepared(model, mesh):
-        return mesh.prepare(model.train(), torch.optim.AdamW(model.parameters(), 1e-3, eps=1e-5))
-
-    model, optimizer = prepared(made(name), mesh)
-    train(model, optimizer, text, range(1))
-    model.save_pretrained(tmp_path, max_shard_size="30KB")
-    torch.save(optimizer.state_dict(), saved := io.BytesIO())
-    torch.save(model.state_dict(), weights := io.BytesIO())
-    assert b"shardviz" not in saved.getvalue() + weights.getvalue()
-    plain = type(model).from_pretrained(tmp_path)
-    assert_same_state(model, plain, atol=0)
-    state = torch.load(io.BytesIO(weights.getvalue()))
-    is_tied = state["lm_head.weight"].data_ptr() == state["model.embed_tokens.weight"].data_ptr()
-    assert is_tied == (plain.lm_head.weight is plain.model.embed_tokens.weight) == (name == "llama")
-
-    other = sv.Mesh({"x": 4}, sv.ParallelSharder(fsdp="x"))
-    resumed, its_optimizer = prepared(other.load_pretrained(tmp_path), other)
-    before = sv.layout(resumed)
-    resumed.load_state_dict(state)
-    its_optimizer.load_state_dict(torch.load(io.BytesIO(saved.getvalue())))
-    assert not sv.diff(before, resumed)
-    sv.check({"model": resumed, "optimizer": its_optimizer})
-    losses = train(model, optimizer, text, range(1, 3))
-    np.testing.assert_allclose(train(resumed, its_optimizer, text, range(1, 3)), losses, rtol=1e-4)
-
-
-def test_a_save_holds_one_file_at_a_time_and_fails_whole(mesh, tmp_path, monkeypatch):
-    from shardviz._prepare import tensors
-
-    model, theirs, held = mesh.prepare(llama()), hf.modeling_utils.safe_save_file, []
-    model.save_pretrained(tmp_path)
-    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
-
-    def saving(part, name, **options):
-        if len(held) == fails_at:
-            raise OSError("No space left on device")
-        theirs(part, name, **options)
-        on_host = (storage() for _, storage in list(tensors._host_copies.values()))
-        held.append(
-            sum(s.nbytes() for s in on_host if s is not None) / sum(t.nbytes for t in part.values())
-        )
-
-    monkeypatch.setattr(hf.modeling_utils, "safe_save_file", saving)
-    fails_at = 2
-    with pytest.raises(OSError, match="No space"):
-        model.save_pretrained(tmp_path, max_shard_size="20KB")
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
-    fails_at, held[:] = None, []
-    model.save_pretrained(tmp_path, max_shard_size="20KB")
-    assert len(held) > 2
-    assert max(held) <= 1
-    assert not (tmp_path / "model.safetensors").exists()
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("order", ["before", "after"])
-def test_lora(mesh, tmp_path, order):
-    import peft
-
-    def with_lora(model):
-        torch.manual_seed(1)
-        config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], task_type="CAUSAL_LM")
-        return peft.get_peft_model(model, config)
-
-    def optimizer_of(model):
-        return torch.optim.AdamW(model.parameters(), 1e-2, eps=1e-5)
-
-    expected = with_lora(made("llama"))
-    model = with_lora(mesh.prepare(made("llama")) if order == "after" else made("llama"))
-    optimizer = optimizer_of(model)
-    if order == "before":
-        mesh.prepare(model, optimizer, remat="dots")
-    losses = train(expected, optimizer_of(expected), text)
-    np.testing.assert_allclose(train(model, optimizer, text), losses, rtol=1e-3)
-    model.save_pretrained(tmp_path)
-    assert_same_state(peft.PeftModel.from_pretrained(made("llama"), tmp_path), expected, atol=1e-3)
-    with model.disable_adapter(), torch.no_grad():
-        torch.testing.assert_close(model(**text(0)).loss.cpu(), made("llama")(**text(0)).loss)
-    tokens = [
-        each.eval().generate(**PROMPTS, max_new_tokens=3).tolist() for each in (model, expected)
-    ]
-    assert tokens[0] == tokens[1]
-
-
-@pytest.mark.sweep
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 1e-3), ("bf16", 3e-2)])
-def test_smollm2_with_lora(dtype, tolerance):
-    import peft
-
-    def losses(mesh, dtype):
-        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-        model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        torch.manual_seed(0)
-        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "v_proj"]))
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-        if mesh:
-            mesh.prepare(model, optimizer, remat="full")
-        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == "bf16", cache_enabled=False):
-            return train(model.train(), optimizer, text)[::3]
-
-    mesh = sv.Mesh({"data": 2, "model": 3}, sv.ParallelSharder(fsdp="data", tensor="model"))
-    np.testing.assert_allclose(losses(mesh, dtype), losses(None, dtype), rtol=tolerance)
-
-
-@pytest.mark.sweep
-@pytest.mark.filterwarnings("ignore")
-def test_transformers_trainer(mesh, tmp_path):
-    def trained(model):
-        batch = text(0)
-        rows = [{key: value[i % 4] for key, value in batch.items()} for i in range(16)]
-        options = {"per_device_train_batch_size": 4, "max_steps": 3, "save_steps": 2}
-        arguments = hf.TrainingArguments(tmp_path, **options, logging_steps=1, report_to=[])
-        trainer = hf.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:4])
-        trainer.train()
-        return [each["loss"] for each in trainer.state.log_history[:3]] + [
-            trainer.evaluate()["eval_loss"]
-        ]
-
-    model = mesh.prepare(made("llama"))
-    before = sv.layout(model)
-    np.testing.assert_allclose(trained(model), trained(made("llama")), rtol=1e-3)
-    assert not sv.diff(before, model)
-    with pytest.raises(RuntimeError, match=r"mesh\.prepare"), sv.keep_sharding():
-        trained(mesh.shard_model(made("llama")))
-
-
 @pytest.mark.sweep
 def test_a_trace_shows_what_runs(mesh):
     batch, model = text(0, 32), llama(num_hidden_layers=4)
@@ -468,37 +198,6 @@ def test_a_trace_shows_what_runs(mesh):
         assert traces[remat].activations["model.layers.3"].shard_shape[0] == 2
     assert traces["full"].flops > 1.15 * traces["none"].flops
     sv.check(traces["full"])
-
-
-@pytest.mark.sweep
-def test_two_processes(tmp_path):
-    code = """
-        import sys, jax
-        jax.config.update("jax_num_cpu_devices", 2)
-        jax.config.update("jax_cpu_collectives_implementation", "gloo")
-        jax.distributed.initialize(f"localhost:{sys.argv[1]}", 2, int(sys.argv[2]))
-        import numpy as np, shardviz as sv, torch
-        from test_prepare import assert_same_state, made, text, train
-
-        expected, model = made("llama"), made("llama")
-        adam = lambda model: torch.optim.AdamW(model.parameters(), 1e-3, eps=1e-5)
-        mesh = sv.Mesh({"data": 2, "model": 2}, sv.ParallelSharder(fsdp="data", tensor="model"))
-        losses = train(*mesh.prepare(model, adam(model)), text)
-        np.testing.assert_allclose(losses, train(expected, adam(expected), text), rtol=1e-3)
-        model.save_pretrained(sys.argv[3])
-        assert_same_state(type(model).from_pretrained(sys.argv[3]), expected, atol=2e-4)
-    """
-    with socket.socket() as free:
-        free.bind(("localhost", 0))
-        port = str(free.getsockname()[1])
-    environment = clean_environment(PYTHONPATH=str(Path(__file__).parent))
-    commands = ([*python_command(code), port, rank, tmp_path] for rank in "01")
-    processes = [subprocess.Popen(command, env=environment) for command in commands]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
 
 
 @pytest.mark.sweep
@@ -539,7 +238,8 @@ def test_spectral_norm_inference_mode_and_a_causal_mask(mesh):
     assert_same_state(model, expected)
 
 
-def test_what_a_compiled_call_cannot_do_is_said(mesh):
+@pytest.mark.parametrize("as_buffer", [False, True])
+def test_what_a_compiled_call_cannot_do_is_said(mesh, as_buffer):
     class Keeping(nn.Linear):
         def forward(self, x, how):
             y = super().forward(x)
@@ -547,20 +247,22 @@ def test_what_a_compiled_call_cannot_do_is_said(mesh):
             return y if how or y.any() else -y
 
     model = Keeping(8, 8)
-    model.kept = torch.tensor(0.0)
-    with pytest.warns(UserWarning, match="stores kept on its module, and no gradient"):
-        mesh.prepare(model)(X, "whole")
-    if jax.__version_info__ >= (0, 10):
-        model(X, "detached")
+    (model.register_buffer if as_buffer else model.__setattr__)("kept", torch.tensor(0.0))
+    mesh.prepare(model)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="stores kept on its module, and no gradient"):
+            model(X, "whole")
+    assert model.kept == 0
+    torch.testing.assert_close(model(X, "detached").sum().cpu(), model.kept.cpu())
     with pytest.raises(RuntimeError, match="Keeping reads a tensor's values in Python"):
         model(X, None)
 
 
-def test_decoding_keeps_to_a_sliding_window(mesh):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 32}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 3}
-    config = hf.MistralConfig(**sizes, **heads, eos_token_id=None, initializer_range=0.5)
-    model = hf.MistralForCausalLM(config).eval()
-    expected = model.generate(**PROMPTS, max_new_tokens=6)
-    assert mesh.prepare(model).generate(**PROMPTS, max_new_tokens=6).tolist() == expected.tolist()
+def test_a_hook_may_change_an_activation_but_cannot_keep_it(mesh):
+    model, expected = mesh.prepare(Net()), Net()
+    for each in (model, expected):
+        each.layers[0].register_forward_hook(lambda module, inputs, output: 2 * output)
+    torch.testing.assert_close(model(X)[0].cpu(), expected(X)[0])
+    model.other.register_forward_hook(lambda module, inputs, output: None)
+    with pytest.warns(UserWarning, match="hook of other runs only while the model is compiled"):
+        model(X)

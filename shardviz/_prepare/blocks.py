@@ -13,9 +13,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from shardviz._compat import torch_internals
 from shardviz._compat.torchax_tensors import is_on_jax, wrap
 from shardviz._compat.transformers_trees import is_cache
+from shardviz._records.errors import warn
 from shardviz._runtime import activation_axes, remat
 from shardviz._runtime.activation_axes import ActivationAxes
 from shardviz._runtime.modules.batch_split import BatchSplit
+
+_LIBRARIES = ("torch", "transformers", "peft", "shardviz", "functools")
 
 
 def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
@@ -48,6 +51,7 @@ def arranged(
                     f"{name} has a backward hook, which can't run inside a compiled program. Use "
                     "register_hook on a parameter or on an activation instead."
                 )
+            undo.enter_context(_noticing_observers(name, module))
             if axes.batch:
                 undo.enter_context(module.register_forward_hook(BatchSplit(axes.mesh, axes.batch)))
         for block in blocks_of(model) if policy != "none" else ():
@@ -55,6 +59,33 @@ def arranged(
             undo.callback(_put_back, block, own)
             vars(block)["forward"] = partial(_recomputed, block.forward, axes, policy)
         yield
+
+
+@contextlib.contextmanager
+def _noticing_observers(name: str, module: torch.nn.Module) -> Iterator[None]:
+    """A user's hook that returns nothing is there to count or keep something, and can't."""
+
+    def run(hook: Callable[..., Any], *args: Any) -> Any:
+        if (result := hook(*args)) is None:
+            warn(
+                f"A forward hook of {name} runs only while the model is compiled, on tensors that "
+                "have no values yet. To see an activation, return it from the model's forward."
+            )
+        return result
+
+    hooks = [
+        (table, key, hook)
+        for table in torch_internals.forward_hook_tables(module)
+        for key, hook in table.items()
+        if (getattr(hook, "__module__", "") or "").partition(".")[0] not in _LIBRARIES
+    ]
+    try:
+        for table, key, hook in hooks:
+            table[key] = partial(run, hook)
+        yield
+    finally:
+        for table, key, hook in hooks:
+            table.update({key: hook} if key in table else {})
 
 
 def _put_back(block: torch.nn.Module, own: object) -> None:

@@ -23,7 +23,6 @@ from shardviz._prepare.placement import Placer, example_count
 from shardviz._prepare.programs import Programs
 from shardviz._prepare.tensors import IS_ONE, Resident
 from shardviz._prepare.weights import Held, Weights
-from shardviz._records.errors import warn
 from shardviz._records.types import Tree
 from shardviz._runtime import activation_axes, autocast
 from shardviz._runtime.crossing import flatten, stops_nowhere
@@ -128,7 +127,9 @@ class PreparedForward:
         if before is not None and flags(self._module) == before:
             self._weights.accept_changes()
         if before is not None and wanted and writes:
-            self._warn_of_lost_gradients(self._calls[key].programs, arrays, held)
+            call = self._calls.pop(key)  # so that a second try is refused too
+            self._require_no_lost_gradient(call.programs, arrays, held)
+            self._calls[key] = call
 
         slots = [*held.tensors, *flatten(given)[0]] if writes else []
         for number, array in writes.items():
@@ -136,15 +137,16 @@ class PreparedForward:
         result = _as_residents(result, pullback, [tensors[number] for number in wanted])
         return _with_the_callers_caches(revealed(result), (args, kwargs))
 
-    def _warn_of_lost_gradients(self, compiled: Programs, arrays: Any, held: Held) -> None:
+    def _require_no_lost_gradient(self, compiled: Programs, arrays: Any, held: Held) -> None:
         own = dict(enumerate(held.names))
         stored = {own.get(n) for n in compiled.differentiable_writes(arrays, _NO_SEED)}
         # Pruning and weight norm store a weight too, but make it anew on every call.
         derived = (name.rpartition("_")[0] for name in held.names if name.endswith(("_orig", "_v")))
-        if lost := stored - {None, *derived, *dict(self._module.named_buffers())}:
-            warn(
+        if lost := stored - {None, *derived}:
+            raise RuntimeError(
                 f"The call stores {', '.join(sorted(map(str, lost)))} on its module, and no "
-                "gradient will pass through that. Return it if the loss needs it, or detach it."
+                "gradient can pass through that. Return it if the loss needs it, or store its "
+                "`.detach()`."
             )
 
     def _pure(self, held: Held, structure: Any, key: Hashable, is_differentiated: bool) -> Any:
