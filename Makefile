@@ -6,7 +6,7 @@ STACKS ?= .venv-stacks
 STACK_PYTHON ?= python3.13
 PYTEST := -m pytest --nbval-current-env -n 2 --dist loadscope --no-loadscope-reorder
 
-.PHONY: lab test test-quick test-sweeps test-integration test-tpu tpu-dumps durations lint bench notebooks pictures architectures test-stacks
+.PHONY: lab test test-quick test-sweeps test-integration test-tpu tpu-dumps tpu-memory durations lint bench notebooks pictures architectures test-stacks
 
 lab: $(VENV)/.installed
 	$(BIN)/jupyter trust notebooks/*.ipynb
@@ -29,6 +29,9 @@ test-tpu: $(VENV)/.installed
 
 tpu-dumps: $(VENV)/.installed
 	PYTHONPATH=tests tools/tpu-compiler $(BIN)/python tools/save_tpu_dumps.py
+
+tpu-memory: $(VENV)/.installed
+	PYTHONPATH=tests tools/tpu-compiler $(BIN)/python tools/measure_memory.py
 
 durations: $(VENV)/.installed
 	$(BIN)/python $(PYTEST) --nbval --record-durations

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from shardviz._api.mesh import Mesh as Mesh
     from shardviz._api.move import move as move
     from shardviz._api.plan import plan as plan
+    from shardviz._api.search import search as search
     from shardviz._api.show import show as show
     from shardviz._api.trace import Trace as Trace
     from shardviz._api.trace import trace as trace
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
     from shardviz._place.devices import ensure_devices as ensure_devices
     from shardviz._records.errors import ShardingError as ShardingError
     from shardviz._records.finding import Finding as Finding
+    from shardviz._records.jobs import Serving as Serving
+    from shardviz._records.jobs import Training as Training
     from shardviz._records.tensor import TensorLayout as TensorLayout
     from shardviz._runtime.environment import keep_sharding as keep_sharding
     from shardviz._sharders.parallel import ParallelSharder as ParallelSharder
@@ -52,10 +55,12 @@ _HOMES = {
     "Mesh": "_api.mesh",
     "ParallelSharder": "_sharders.parallel",
     "RuleSharder": "_sharders.rules",
+    "Serving": "_records.jobs",
     "ShardingError": "_records.errors",
     "SingleAxisSharder": "_sharders.simple",
     "TensorLayout": "_records.tensor",
     "Trace": "_api.trace",
+    "Training": "_records.jobs",
     "autodiff": "_api.autodiff",
     "check": "_api.check",
     "diff": "_api.diff",
@@ -69,6 +74,7 @@ _HOMES = {
     "load": "_api.layout",
     "move": "_api.move",
     "plan": "_api.plan",
+    "search": "_api.search",
     "shardings_like": "_autodiff.derivatives",
     "show": "_api.show",
     "trace": "_api.trace",

@@ -9,6 +9,7 @@ from shardviz._api.result import Result
 from shardviz._model.builtin_models import NAMES
 from shardviz._records.chips import CHIPS
 from shardviz._records.errors import ShardingError
+from shardviz._records.jobs import REMAT, Job, Serving, Training, checked_job
 from shardviz._records.mesh_sizes import axis_sizes, axis_uses
 from shardviz._records.words import printable
 
@@ -31,22 +32,21 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=sv.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    plan, show, diff = (
+    plan, search, show, diff = (
         commands.add_parser(
             name, help=purpose, description=purpose, epilog=_EXIT_CODES, formatter_class=style
         )
         for name, purpose in {
             "plan": "Lay a model out on a mesh, with no devices and no weights.",
+            "search": "Rank the meshes on which a job could run.",
             "show": "Print a saved layout.",
             "diff": "Compare two saved layouts.",
         }.items()
     )
-    plan.add_argument(
-        "model",
-        metavar="MODEL",
-        help=f"{', '.join(NAMES)}; a Hugging Face name; a folder, config.json, "
-        "safetensors file or index",
-    )
+    for command in (plan, search):
+        _add_model_and_job(command)
+    search.add_argument("--chip", required=True, help=", ".join(CHIPS))
+    search.add_argument("--devices", type=int, help="by default, the fewest that hold the job")
     plan.add_argument("--mesh", required=True, help="axis sizes, such as data=32,model=8")
     plan.add_argument("--fsdp", metavar="AXIS", help="the axis for FSDP")
     plan.add_argument("--tensor", metavar="AXIS", help="the axis for tensor parallelism")
@@ -56,20 +56,61 @@ def _parser() -> argparse.ArgumentParser:
         help="the axis for experts; with none of these three, the axes' names decide",
     )
     plan.add_argument("--zero", type=int, choices=(1, 2, 3), default=3, help="ZeRO stage (3)")
-    plan.add_argument("--dtype", help="of the weights, such as bf16")
-    plan.add_argument("--optimizer", help="adam or sgd: adds gradients and state")
     plan.add_argument("--chip", help=f"{', '.join(CHIPS)}, or a size such as 24GiB")
     show.add_argument("layout", help="a .json file from layout.save or plan -o")
     diff.add_argument("before", help="a saved layout")
     diff.add_argument("after", help="another")
-    for command in (plan, show):
+    for command in (plan, search, show):
         command.add_argument(
             "--ignore", action="append", default=[], metavar="CODE", help="a finding to let pass"
         )
-    for command in (plan, show, diff):
-        formats = ".html, .png, .svg" + (" or .csv" if command is diff else ", .csv or .json")
+    for command in (plan, search, show, diff):
+        formats = ".html, .png, .svg" + (
+            " or .csv" if command in (search, diff) else ", .csv or .json"
+        )
         command.add_argument("-o", "--output", metavar="FILE", help=f"also save as {formats}")
     return parser
+
+
+def _add_model_and_job(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "model",
+        metavar="MODEL",
+        help=f"{', '.join(NAMES)}; a Hugging Face name; a folder, config.json, "
+        "safetensors file or index",
+    )
+    command.add_argument("--dtype", help="of the weights, such as bf16")
+    command.add_argument("--optimizer", help="adam or sgd: adds gradients and state")
+    job = command.add_argument_group("a job: training, or with --context, serving")
+    job.add_argument("--batch", type=int, help="the sequences of a step, on all devices")
+    job.add_argument("--sequence", type=int, help="the tokens of each, in training")
+    job.add_argument("--remat", choices=REMAT, help="by default, the fastest that fits")
+    job.add_argument("--microbatches", type=int, help="by default, the fewest that fit")
+    job.add_argument("--context", type=int, help="the tokens of each, in serving")
+    job.add_argument("--cache-dtype", help="of keys and values, such as int8")
+
+
+def _job(options: argparse.Namespace) -> Job | None:
+    training = options.sequence, options.remat, options.microbatches
+    serving = options.context, options.cache_dtype
+    is_training, is_serving = (any(v is not None for v in each) for each in (training, serving))
+    if is_training and is_serving:
+        raise ValueError(
+            "--sequence, --remat and --microbatches are for training, and --context and "
+            "--cache-dtype for serving. Give one kind."
+        )
+    if options.batch is not None:
+        return (
+            Serving(options.batch, *serving) if is_serving else Training(options.batch, *training)
+        )
+    if is_training or is_serving or options.command == "search":
+        raise ValueError("A job needs --batch, with --sequence to train or --context to serve.")
+    return None
+
+
+def _search(options: argparse.Namespace) -> Result:
+    given = {name: getattr(options, name) for name in ("chip", "devices", "dtype", "optimizer")}
+    return sv.search(options.model, checked_job(_job(options)), **given)
 
 
 def _plan(options: argparse.Namespace) -> Result:
@@ -91,6 +132,7 @@ def _plan(options: argparse.Namespace) -> Result:
         dtype=options.dtype,
         optimizer=options.optimizer,
         chip=options.chip,
+        job=_job(options),
     )
 
 
@@ -100,7 +142,8 @@ def _run(options: argparse.Namespace) -> int:
         result = sv.diff(options.before, options.after)
         failed = bool(result)
     else:
-        result = _plan(options) if options.command == "plan" else sv.load(options.layout)
+        make = {"plan": _plan, "search": _search}.get(options.command)
+        result = make(options) if make else sv.load(options.layout)
         try:
             sv.check(result, ignore=options.ignore)
             failed = False

@@ -10,6 +10,7 @@ from shardviz._analysis.traffic_changes import peak_change, traffic_changes
 from shardviz._api.layout import Layout, layout, load
 from shardviz._api.result import Result
 from shardviz._records import words
+from shardviz._records.estimate import Estimate
 from shardviz._records.finding import Finding
 from shardviz._records.snapshot import Match, Snapshot, matching
 from shardviz._records.tensor import TensorLayout
@@ -45,10 +46,14 @@ class Diff(Result):
         return self.after._findings_since(self.before._snapshot)
 
     def __bool__(self) -> bool:
-        return bool(self.changes)
+        return bool(self.changes) or self.before._snapshot.estimate != self.after._snapshot.estimate
 
     def records(self) -> list[dict[str, Any]]:
+        old, new = (_estimated(side._snapshot.estimate) for side in (self.before, self.after))
+        figures = ((name, "estimate", old.get(name), new.get(name)) for name in old | new)
         return [
+            dict(zip(self._COLUMNS, row, strict=True)) for row in figures if row[2] != row[3]
+        ] + [
             {"name": change.name, "change": change.kind}
             | {"before": _describe(change.before), "after": _describe(change.after)}
             for change in self.changes
@@ -98,6 +103,12 @@ class _TraceDiff(Diff):
         return trace_diff_page(before, after, self.changes, self._traffic, self.findings, match)
 
 
+def _estimated(estimate: Estimate | None) -> dict[str, object]:
+    names = ("fits", "peak_nbytes", "seconds", "tokens_per_second")
+    figures = {name: getattr(estimate, name) for name in names} if estimate else {}
+    return figures and {"job": repr(estimate and estimate.job), **figures}
+
+
 def _describe(tensor: TensorLayout | None) -> str:
     return f"{words.shape(tensor.shape)} {tensor.dtype}, {tensor.placement}" if tensor else ""
 
@@ -114,7 +125,7 @@ def side(obj: object) -> Layout:
 def diff(before: Any, after: Any) -> Diff:
     """Compares two models, layouts or traces by where data lies, not by how specs are spelled.
 
-    Either may be the path of a saved layout.
+    Plans with jobs are also compared by their estimates. Either may be the path of a saved layout.
     """
     traces = [x for x in (before, after) if isinstance(x, Result) and hasattr(x, "collectives")]
     if len(traces) == 2:

@@ -12,7 +12,9 @@ from shardviz._analysis.findings import findings
 from shardviz._analysis.memory import memory_of
 from shardviz._api.result import Result
 from shardviz._records import json_format, words
+from shardviz._records.estimate import Estimate
 from shardviz._records.finding import Finding
+from shardviz._records.jobs import Job
 from shardviz._records.placement import spec_code
 from shardviz._records.remedies import PlanAgain
 from shardviz._records.snapshot import Match, Snapshot
@@ -91,6 +93,16 @@ class Layout(Result, Mapping[str, TensorLayout]):
         """True if it says where tensors would lie, not where they do."""
         return any(tensor.abstract for tensor in self._snapshot.tensors)
 
+    @property
+    def estimate(self) -> Estimate | None:
+        """For a plan with a job, whether that fits and how fast it runs."""
+        return self._snapshot.estimate
+
+    @property
+    def job(self) -> Job | None:
+        """A plan's job, with all that it left open filled in."""
+        return self.estimate.job if self.estimate else None
+
     @cached_property
     def findings(self) -> list[Finding]:
         return self._findings_since(None)
@@ -119,7 +131,7 @@ def _mesh_that_fits(plan: Snapshot) -> PlanAgain | None:
     from shardviz._plan.fitting import mesh_that_fits  # it needs JAX, which a saved layout may not
     from shardviz._read.variables import user_frame, variables_of
 
-    remedy = mesh_that_fits(plan)
+    remedy = plan.estimate.remedy if plan.estimate else mesh_that_fits(plan)
     # A mesh of real devices may hold the user's model, so the fix mustn't replace it.
     is_taken = not isinstance(variables_of(user_frame()).get("mesh", ""), str | Mapping)
     return replace(remedy, variable="mesh_sizes") if remedy and is_taken else remedy

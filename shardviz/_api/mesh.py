@@ -179,10 +179,12 @@ class Mesh:
 
     @overload
     def prepare(
-        self, model: Model, optimizer: Optimizer, *, remat: str = ...
+        self, model: Model, optimizer: Optimizer, *, remat: str = ..., master_copy: bool = ...
     ) -> tuple[Model, Optimizer]: ...
 
-    def prepare(self, model: Any, optimizer: Any = None, *, remat: str = "none") -> Any:
+    def prepare(
+        self, model: Any, optimizer: Any = None, *, remat: str = "none", master_copy: bool = False
+    ) -> Any:
         """Makes a torch model run compiled on this mesh, from an otherwise unchanged script.
 
         It shards what isn't on the mesh yet. The model and the optimizer change in place, and are
@@ -193,6 +195,8 @@ class Mesh:
             optimizer: A `torch.optim` optimizer, whose state then lies as the sharder says.
             remat: What the backward pass computes again to save memory: "none", "full" (all but
                 each block's input) or "dots" (all but that and the products with weights).
+            master_copy: Has SGD, Adam or AdamW keep its state, and a copy of each narrower weight,
+                in float32, as `plan` counts them. Without it, bfloat16 loses small updates.
 
         Example:
             model, optimizer = mesh.prepare(model, optimizer, remat="full")
@@ -206,9 +210,8 @@ class Mesh:
 
         sizes = {str(axis): size for axis, size in self.jax_mesh.shape.items()}
         sharder = self._own_sharder() or usual_sharder(blueprint(model), sizes)
-        model = prepare(
-            model, optimizer, placement_on(self.jax_mesh, sharder, self._all_layers), remat
-        )
+        placement = placement_on(self.jax_mesh, sharder, self._all_layers)
+        model = prepare(model, optimizer, placement, remat, master_copy)
         return model if optimizer is None else (model, optimizer)
 
     def keep_batch_split(self, model: Model, axis: str | Sequence[str] | None = None) -> Model:

@@ -6,8 +6,10 @@ import jax
 
 from shardviz._api.layout import Layout
 from shardviz._api.mesh import Mesh, checked_sharder
-from shardviz._model.blueprints import blueprint
-from shardviz._plan.layouts import lay_out, usual_sharder
+from shardviz._plan.layouts import usual_sharder
+from shardviz._plan.planner import Planner, Terms
+from shardviz._records.dtypes import dtype_name
+from shardviz._records.jobs import Job
 from shardviz._records.mesh_sizes import axis_sizes
 from shardviz._sharders.asking import Sharder
 
@@ -20,8 +22,10 @@ def plan(
     dtype: object = None,
     optimizer: Any = None,
     chip: str | int | None = None,
+    job: Job | None = None,
+    sample: Any = None,
 ) -> Layout:
-    """How a model would lie on a mesh. It needs no devices, and reads no weights.
+    """How a model would lie on a mesh, and what a job would take there. It needs no devices.
 
     Args:
         model: A torch module (meta or live), a pytree of shapes, an abstract Flax model, a
@@ -36,17 +40,25 @@ def plan(
         optimizer: "adam", "sgd" or an optax transformation, which adds gradients and state.
         chip: A name such as "v5e" or "h100", or a size such as "24 GiB", to measure against. By
             default it is that of `Mesh.for_chip`.
+        job: A `Training`, which implies Adam, or a `Serving`. The plan's `estimate` then tells
+            whether it fits the chip, and how fast it runs.
+        sample: For a job on a module of your own, what it is called with: a tensor, a tuple of
+            arguments or a dict of keywords. Only the shapes are used.
 
     Example:
-        sv.plan("llama-3.1-70b", {"data": 32, "model": 8}, optimizer="adam", chip="v5e")
+        sv.plan("llama-3.1-70b", {"data": 32, "model": 8}, chip="v5e", job=sv.Training(512, 8192))
     """
     if isinstance(mesh, Mesh):
         sharder = mesh._own_sharder() if sharder is None else sharder
         chip = mesh._chip if chip is None else chip
     sizes = sizes_of(mesh)
-    shapes = blueprint(model).cast(dtype)
-    chosen = usual_sharder(shapes, sizes) if sharder is None else checked_sharder(sharder)
-    return Layout(lay_out(shapes, sizes, chosen, optimizer, chip))
+    if sample is not None and job is None:
+        raise ValueError("sample= is for estimating a job. Pass job= too, or leave it out.")
+    terms = Terms(None if dtype is None else dtype_name(dtype), optimizer, chip, job).checked()
+    planner = Planner(model, sample)
+    if sharder is None:
+        sharder = usual_sharder(planner.shapes(terms.dtype), sizes)
+    return Layout(planner.plan(sizes, checked_sharder(sharder), terms))
 
 
 def sizes_of(mesh: Any) -> dict[str, int]:

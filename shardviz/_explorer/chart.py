@@ -63,6 +63,8 @@ def _bars(subject: Subject, options: list[Settings]) -> list[Block]:
         if held is None:
             return muted("a chosen split is impossible here")
         verdict = ", too much" if chip and held.total() > chip.memory else ""
-        return stacked_bar(held, scale, chip, words.size(held.total()) + verdict)
+        return stacked_bar(
+            held, scale, chip.memory if chip else 0, words.size(held.total()) + verdict
+        )
 
     return list(map(bar, measured))

@@ -142,6 +142,10 @@ def _config_file(path: Path, hub_name: str = "") -> _Config:
     return _Config(read_config(path), lambda: checkpoints.stored_dtype(path.parent, hub_name))
 
 
+def is_bare_weights(source: object) -> bool:
+    return isinstance(_look_up(source), Path)
+
+
 def described_model(source: object) -> tuple[str, Any]:
     """A built-in model's title, and the torch module that a description stands for, on meta."""
     from shardviz._model.configs import config_of, meta_model

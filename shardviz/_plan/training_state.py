@@ -29,7 +29,7 @@ class _Place(NamedTuple):
         return TensorLayout(name, shape, dtype, itemsize, self.placement, (), kind, self.note, True)
 
 
-def training_state(model: Blueprint, optimizer: Any, assignment: Assignment) -> list[TensorLayout]:
+def trained_weights(model: Blueprint) -> list[TensorLayout]:
     weights = [t for t in model.snapshot.tensors if is_weight(t) and t.name not in model.frozen]
     if not weights:
         dtypes = " and ".join(dict.fromkeys(tensor.dtype for tensor in model.snapshot.tensors))
@@ -42,6 +42,11 @@ def training_state(model: Blueprint, optimizer: Any, assignment: Assignment) -> 
             f"An optimizer has no weight to train in {model.snapshot.title}: {why}. Plan trainable "
             "floating-point weights, as with dtype='bf16', or leave optimizer= out."
         )
+    return weights
+
+
+def training_state(model: Blueprint, optimizer: Any, assignment: Assignment) -> list[TensorLayout]:
+    weights = trained_weights(model)
     if len(model.snapshot.tensors) + 4 * len(weights) > MAX_TENSORS:
         raise ValueError(f"With an optimizer, this plan is past the {MAX_TENSORS:,} tensor limit.")
 
@@ -64,6 +69,13 @@ def training_state(model: Blueprint, optimizer: Any, assignment: Assignment) -> 
     raise ValueError(
         f"Unknown optimizer {optimizer!r:.60}. Give 'adam', 'sgd' or an optax transformation."
     )
+
+
+def state_itemsizes(optimizer: object, itemsize: int) -> dict[str, int]:
+    """The bytes of state for each element of a weight. An optax transformation counts as Adam."""
+    if isinstance(optimizer, str) and optimizer.strip().lower() == "sgd":
+        return {}
+    return {"optimizer state": 8, "master copy": 4 * (itemsize < 4)}
 
 
 def _adam_state(places: list[_Place]) -> Iterator[TensorLayout]:

@@ -13,29 +13,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 from shardviz._compat import torch_internals
 from shardviz._compat.torchax_tensors import is_on_jax, wrap
 from shardviz._compat.transformers_trees import is_cache
+from shardviz._model.blocks import blocks_of
 from shardviz._records.errors import warn
 from shardviz._runtime import activation_axes, remat
 from shardviz._runtime.activation_axes import ActivationAxes
 from shardviz._runtime.modules.batch_split import BatchSplit
 
 _LIBRARIES = ("torch", "transformers", "peft", "shardviz", "functools")
-
-
-def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """The layers in its outermost lists of like ones, or else its children."""
-
-    def within(module: torch.nn.Module) -> list[torch.nn.Module]:
-        children = [child for child in module.children() if any(True for _ in child.parameters())]
-        is_list = isinstance(module, torch.nn.ModuleList | torch.nn.Sequential)
-        is_alike = len(set(map(type, children))) < len(children)
-        if is_list and (is_alike or isinstance(module, torch.nn.ModuleList)):
-            nested = (c for c in children if isinstance(c, torch.nn.ModuleList))
-            return [c for c in children if not isinstance(c, torch.nn.ModuleList)] + [
-                block for child in nested for block in within(child)
-            ]
-        return [block for child in children for block in within(child)]
-
-    return within(model) or list(model.children())
 
 
 @contextlib.contextmanager

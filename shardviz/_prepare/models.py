@@ -12,12 +12,12 @@ from shardviz._prepare import clipping, decoding, saving
 from shardviz._prepare.forward import PreparedForward
 from shardviz._prepare.optimizers import prepare_optimizer, serve_optimizers_of
 from shardviz._prepare.placement import Placer
+from shardviz._prepare.updates import RULES
+from shardviz._records.jobs import REMAT
 from shardviz._runtime.activation_axes import ActivationAxes
 from shardviz._runtime.modules.jittable import unwrapped
 from shardviz._sharders.asking import Sharder
 from shardviz._sharders.parallel import activation_split
-
-REMAT = ("none", "dots", "full")
 
 
 @dataclass
@@ -47,12 +47,18 @@ def placement_on(mesh: Mesh, sharder: Sharder, all_layers: bool = False) -> Plac
     return Placer(ActivationAxes(mesh, batch, tensor), sharder, all_layers)
 
 
-def prepare(model: Any, optimizer: Any, placement: Placer, remat: str) -> torch.nn.Module:
+def prepare(
+    model: Any, optimizer: Any, placement: Placer, remat: str, master_copy: bool
+) -> torch.nn.Module:
     mesh = placement.mesh
     if remat not in REMAT:
         raise ValueError(f"remat is one of {', '.join(map(repr, REMAT))}, not {remat!r:.40}.")
     if not (optimizer is None or isinstance(optimizer, torch.optim.Optimizer)):
         raise TypeError(f"prepare takes a torch optimizer second, not {type(optimizer).__name__}.")
+    if master_copy and type(optimizer) not in RULES:
+        raise ValueError(
+            f"master_copy=True takes SGD, Adam or AdamW, not {type(optimizer).__name__}."
+        )
     if mesh.explicit_axes:
         raise ValueError(
             f"Torch code can't run on the Explicit axes {mesh.explicit_axes}. Make the mesh from "
@@ -65,7 +71,7 @@ def prepare(model: Any, optimizer: Any, placement: Placer, remat: str) -> torch.
     clipping.install()
     serve_optimizers_of(model, placement)
     if optimizer is not None and not placement.is_absent:
-        prepare_optimizer(optimizer, model, placement)
+        prepare_optimizer(optimizer, model, placement, master_copy)
     return model
 
 

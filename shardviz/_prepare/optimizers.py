@@ -19,7 +19,8 @@ from shardviz._place import arrays
 from shardviz._place.torch_tensors import array_of
 from shardviz._prepare.placement import Placer
 from shardviz._prepare.tensors import Resident
-from shardviz._prepare.updates import RULES, Rule
+from shardviz._prepare.updates import RULES, Rule, with_master_copy
+from shardviz._read.torch_optimizers import MASTER_COPY
 from shardviz._runtime.inplace import aliases
 
 _steps: Any = weakref.WeakKeyDictionary()
@@ -45,19 +46,26 @@ def _prepare_if_ours(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 
 def prepare_optimizer(
-    optimizer: torch.optim.Optimizer, model: torch.nn.Module, placement: Placer
+    optimizer: torch.optim.Optimizer,
+    model: torch.nn.Module,
+    placement: Placer,
+    master_copy: bool = False,
 ) -> None:
     if optimizer not in _steps:
         step = _steps[optimizer] = _Step()
         torch_internals.replace_step(optimizer, step)
+        optimizer.register_load_state_dict_pre_hook(step.note_loaded_state)
         optimizer.register_load_state_dict_post_hook(step.take_loaded_state)
     for group in (group for group in optimizer.param_groups if group.get("fused")):
         group["fused"] = False  # torch's kernel is for its own devices
+    _steps[optimizer].has_master_copy |= master_copy
     _steps[optimizer].follow(model, placement)
     _steps[optimizer].place_state(optimizer)
 
 
 class _Step:
+    has_master_copy = False
+
     def follow(self, model: torch.nn.Module, placement: Placer) -> None:
         self._model, self._placement = model, placement
         self._known: dict[int, tuple[Any, NamedSharding]] = {}
@@ -88,8 +96,18 @@ class _Step:
                     array = jnp.copy(value.jax()) if is_on_jax(value) else array_of(value)
                     state[key] = Resident.held(arrays.move(array, sharding))
 
+    def note_loaded_state(self, _: torch.optim.Optimizer, loaded: dict[str, Any]) -> None:
+        """torch casts state to its parameter's dtype, which would round a master copy."""
+        numbers = (number for group in loaded["param_groups"] for number in group["params"])
+        self._loaded = [loaded["state"].get(number, {}) for number in numbers]
+
     def take_loaded_state(self, optimizer: torch.optim.Optimizer) -> None:
         """In copies, since a step donates them, and another optimizer may still have them."""
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        for parameter, state in zip(parameters, vars(self).pop("_loaded"), strict=True):
+            if MASTER_COPY in state:
+                self.has_master_copy = True
+                optimizer.state[parameter].update(state)
         self.place_state(optimizer, copies=True)
         for state in optimizer.state.values():
             state.update(
@@ -106,21 +124,35 @@ class _Step:
             loss = None if closure is None else closure()
         with torch.no_grad(), past_subclasses():
             for group in groups:
-                own, parameters = rule(group), [p for p in group["params"] if p.grad is not None]
-                states: list[Any] = [optimizer.state[p] if own.slots else {} for p in parameters]
-                if parameters:
-                    self._update(own, parameters, states)
+                stepped = [p for p in group["params"] if p.grad is not None]
+                for is_copied in (False, True):
+                    own = with_master_copy(rule(group)) if is_copied else rule(group)
+                    parameters = [p for p in stepped if self._is_copied(p) == is_copied]
+                    states: list[Any] = [
+                        optimizer.state[p] if own.slots else {} for p in parameters
+                    ]
+                    if parameters:
+                        self._update(own, parameters, states)
         return loss
+
+    def _is_copied(self, parameter: Any) -> bool:
+        return self.has_master_copy and parameter.jax().dtype.itemsize < 4
+
+    def _new_state(self, rule: Rule, parameter: Any, slot: str) -> Resident:
+        array, sharding = parameter.jax(), self._state_sharding(parameter)
+        dtype = jnp.float32 if MASTER_COPY in rule.slots else array.dtype
+        if slot == MASTER_COPY:
+            return Resident.held(arrays.move(array.astype(dtype), sharding))
+        return Resident.held(jnp.zeros(array.shape, dtype, device=sharding))
 
     def _update(self, rule: Rule, parameters: list[Any], states: list[dict[str, Any]]) -> None:
         for state in states if rule.counts_steps else ():
             if "step" not in state:
                 state["step"] = torch.tensor(0.0)
-        is_new = [any(state.get(slot) is None for slot in rule.slots) for state in states]
-        for parameter, state, new in zip(parameters, states, is_new, strict=True):
-            for slot in rule.slots if new else ():
-                array, sharding = parameter.jax(), self._state_sharding(parameter)
-                state[slot] = Resident.held(jnp.zeros(array.shape, array.dtype, device=sharding))
+        missing = [[slot for slot in rule.slots if state.get(slot) is None] for state in states]
+        is_new = [any(slot != MASTER_COPY for slot in slots) for slots in missing]
+        for parameter, state, slots in zip(parameters, states, missing, strict=True):
+            state.update({slot: self._new_state(rule, parameter, slot) for slot in slots})
         steps = np.where(is_new, 1, 2).astype(np.float32)
         if rule.counts_steps:
             steps = np.array([state["step"].add_(1).item() for state in states], np.float32)

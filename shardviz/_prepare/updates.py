@@ -8,6 +8,11 @@ import jax
 import jax.numpy as jnp
 import torch
 
+from shardviz._read.torch_optimizers import MASTER_COPY
+
+_ROUNDING, _SMALLEST = 2**-8, 2**-24
+"""The most that bfloat16 rounds by, and the step between float16's smallest numbers."""
+
 
 class Rule(NamedTuple):
     update: Callable[..., tuple[jax.Array, ...]]
@@ -52,6 +57,21 @@ class _Sgd:
             return (p - n["lr"] * grad,)
         new = jnp.where(step == 1, grad, n["momentum"] * velocity[0] + (1 - n["dampening"]) * grad)
         return p - n["lr"] * (grad + n["momentum"] * new if self.nesterov else new), new
+
+
+@dataclass(frozen=True)
+class _OnMasterCopy:
+    update: Callable[..., tuple[jax.Array, ...]]
+
+    def __call__(self, step: Any, grad: Any, p: Any, master: Any, *state: Any, **n: Any) -> Any:
+        # A weight that no longer rounds from its copy was loaded or written to, and counts.
+        is_current = jnp.abs(p - master) <= jnp.abs(master) * _ROUNDING + _SMALLEST
+        new, *state = self.update(step, grad, jnp.where(is_current, master, p), *state, **n)  # type: ignore[assignment]
+        return new, new, *state
+
+
+def with_master_copy(rule: Rule) -> Rule:
+    return rule._replace(update=_OnMasterCopy(rule.update), slots=(MASTER_COPY, *rule.slots))
 
 
 def _numbers(group: dict[str, Any], *keys: str) -> dict[str, float]:

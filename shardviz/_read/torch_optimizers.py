@@ -6,6 +6,10 @@ from collections.abc import Iterator
 import torch
 
 from shardviz._read.members import Member, Slot
+from shardviz._records.types import Kind
+
+MASTER_COPY = "master"
+"""The key under which a prepared optimizer keeps a weight in float32."""
 
 
 def children(member: Member) -> Iterator[Member]:
@@ -18,7 +22,8 @@ def children(member: Member) -> Iterator[Member]:
             if key in state:
                 start = f"{prefix}{key}."
                 slots = (Slot(state, key),)
-                yield Member(start + name, state[key], "optimizer state", slots, None, start)
+                kind: Kind = "master copy" if key == MASTER_COPY else "optimizer state"
+                yield Member(start + name, state[key], kind, slots, None, start)
 
 
 def _parameter_names(optimizer: torch.optim.Optimizer) -> dict[int, str]:

@@ -56,6 +56,8 @@ def loads(data: bytes) -> Snapshot:
         snapshot = schema.snapshot_from(saved, placements)
     except IndexError:
         raise FormatError("is damaged: a placement or tensor refers to a missing entry") from None
+    except ValueError as error:
+        raise FormatError(f"is damaged: {str(error).rstrip('.')}") from None
     _check(snapshot, meshes, placements)
     return snapshot
 
@@ -69,6 +71,10 @@ def _decode(hint: Any, value: object, where: str) -> Any:
         if type(value) is not hint or (isinstance(value, int) and not 0 <= value < 2**63):
             expected = {str: "text", int: "a whole number", bool: "true or false"}[hint]
             raise FormatError(f"is damaged: {where} is {value!r:.40}, not {expected}")
+        return value
+    if hint is float:
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        _require(is_number and 0 <= value < 2**63, f"{where} is {value!r:.40}, not a number")  # type: ignore[operator]
         return value
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
@@ -103,6 +109,7 @@ def _check(snapshot: Snapshot, meshes: list[DeviceMesh], placements: list[Placem
             valid = not placement.spec and not used and placement.memory in OFF_DEVICE
         _require(valid, f"placements[{i}] doesn't fit its mesh")
     _require(not snapshot.chip or snapshot.chip.memory > 0, "its chip has no memory")
+    _require(not snapshot.estimate or bool(snapshot.meshes), "its estimate has no mesh")
     _require(all(usage.limit for usage in snapshot.usage), "a device has no memory")
     names = sum(len(tensor.names) for tensor in snapshot.tensors)
     _require(len(snapshot.by_name) == names, "a tensor's name occurs twice")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from shardviz._records.jobs import Job
 from shardviz._records.placement import Spec
 
 Specs = tuple[tuple[str, Spec], ...]
@@ -49,6 +50,8 @@ class PlanAgain:
     uses: Uses
     variable: str = "mesh"
     """What the fix calls the sizes."""
+    zero: int = 3
+    job: Job | None = None
 
 
 @dataclass(frozen=True)

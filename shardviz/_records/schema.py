@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NotRequired, TypedDict, cast
 
+from shardviz._records import estimate_schema
 from shardviz._records.chips import CHIPS, Chip
 from shardviz._records.placement import DeviceMesh, Placement
 from shardviz._records.snapshot import DeviceUsage, Snapshot
@@ -81,6 +82,7 @@ class SavedLayout(TypedDict):
     torch: NotRequired[bool]
     chip: NotRequired[SavedChip | None]
     usage: NotRequired[tuple[SavedUsage, ...]]  # since version 2
+    estimate: NotRequired[estimate_schema.SavedEstimate]  # since version 2
 
 
 def _unless_usual(**fields: tuple[object, object]) -> dict[str, Any]:
@@ -100,11 +102,12 @@ def to_saved(snapshot: Snapshot) -> Mapping[str, Any]:
     saved_chip = chip and {"name": chip.name, "memory": chip.memory} | _unless_usual(
         link=(chip.link, 0)
     )
+    estimate = snapshot.estimate and estimate_schema.to_saved(snapshot.estimate)
     has_sums = any(placement.unreduced for placement in placements)
     has_scales = any(tensor.scale_nbytes for tensor in snapshot.tensors)
     return {
         "format": FORMAT,
-        "version": VERSION if usage or has_sums or has_scales else 1,
+        "version": VERSION if usage or estimate or has_sums or has_scales else 1,
         "meshes": [
             {"axes": mesh.axes, "ids": list(mesh.ids)}
             | _unless_usual(platform=(mesh.platform, ""), named=(mesh.named, True))
@@ -127,6 +130,7 @@ def to_saved(snapshot: Snapshot) -> Mapping[str, Any]:
         torch=(snapshot.torch, False),
         chip=(saved_chip, None),
         usage=(usage, []),
+        estimate=(estimate, None),
     )
 
 
@@ -170,7 +174,8 @@ def placement_from(saved: SavedPlacement, meshes: list[DeviceMesh]) -> Placement
 
 
 def snapshot_from(saved: SavedLayout, placements: list[Placement]) -> Snapshot:
-    chip = saved.get("chip")
+    chip, estimate = saved.get("chip"), saved.get("estimate")
+    capacity = chip["memory"] if chip else 0
     return Snapshot(
         title=saved["title"],
         tensors=tuple(_tensor_from(tensor, placements) for tensor in saved["tensors"]),
@@ -178,6 +183,7 @@ def snapshot_from(saved: SavedLayout, placements: list[Placement]) -> Snapshot:
         idle_devices=saved.get("idle_devices", 0),
         torch=saved.get("torch", False),
         chip=_chip_from(chip) if chip else None,
+        estimate=estimate_schema.estimate_from(estimate, capacity) if estimate else None,
         usage=tuple(
             DeviceUsage((each["platform"], each["id"]), each["used"], each["limit"])
             for each in saved.get("usage", ())

@@ -47,3 +47,12 @@ def wraps_round(chip: Chip, shape: Shape, dim: int) -> bool:
     if chip.torus == 2:
         return shape[dim] ** 2 == chip.domain
     return all(length % CUBE == 0 for length in shape)
+
+
+def is_rented(chip: Chip, devices: int) -> bool:
+    """Whether so many devices make up a slice, a part of a node, or several whole ones."""
+    if not chip.domain:
+        return True
+    chips, rest = divmod(devices, chip.devices)
+    small = slice_shapes(chip) if chip.torus else (1, 2, 4)
+    return not rest and (chips in small or chips % chip.domain == 0)

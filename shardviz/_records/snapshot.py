@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from shardviz._records import words
 from shardviz._records.chips import Chip
+from shardviz._records.estimate import Estimate
 from shardviz._records.placement import Device, DeviceMesh, Placement
 from shardviz._records.tensor import TensorLayout
 
@@ -55,6 +56,8 @@ class Snapshot:
     chip: Chip | None = None
     """What a plan is measured against."""
     usage: tuple[DeviceUsage, ...] = ()
+    estimate: Estimate | None = None
+    """For a plan with a job."""
     of_object: bool = field(default=False, compare=False)
     """True if it was read from an object in this program, and not planned or loaded."""
     variables: tuple[Variable, ...] = field(default=(), compare=False)

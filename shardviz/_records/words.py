@@ -22,6 +22,17 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:.1f} {unit}"
 
 
+def rate(number: float) -> str:
+    """To three figures."""
+    rounded = float(f"{number:.3g}")
+    return f"{rounded:,.0f}" if rounded >= 100 else f"{rounded:g}"
+
+
+def one(name: str) -> str:
+    """Such as "an H100"."""
+    return f"{'an' if name[:1] in 'AH' and name[1:2].isdigit() else 'a'} {name}"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -5,6 +5,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from jax.sharding import PartitionSpec
+
 from shardviz._model.roles import Role
 from shardviz._model.structure import Structure
 from shardviz._records.placement import Spec
@@ -41,20 +43,29 @@ class Splitter:
             head_sizes = {**structure.facts.head_sizes, "": strategy.head_dim}
             structure = replace(structure, facts=replace(structure.facts, head_sizes=head_sizes))
         self._strategy, self._structure, self._sizes = strategy, structure, sizes
-        self._known: dict[Hashable, tuple[Spec, Answer]] = {}
+        self._known: dict[Hashable, tuple[Spec, str]] = {}
+        self._spelled: dict[Spec, PartitionSpec] = {}
 
     def answer(self, tensor: TensorLayout, kind: Kind) -> Answer:
+        spec, note = self._decided(tensor, kind)
+        if spec not in self._spelled:
+            self._spelled[spec] = partition_spec(spec)
+        return Answer(self._spelled[spec], note)
+
+    def spec(self, tensor: TensorLayout, kind: Kind) -> Spec:
+        return self._decided(tensor, kind)[0]
+
+    def _decided(self, tensor: TensorLayout, kind: Kind) -> tuple[Spec, str]:
         if kind == "cache":
             return self._for_cache(tensor)
         roles, fsdp = self._structure.roles, self._uses_fsdp(tensor, kind)
         role = self._role(tensor)
         if not isinstance(role, Follower):
-            return self._decide(tensor, role, fsdp)[1]
+            return self._decide(tensor, role, fsdp)
         base = self._structure.by_name[role.base]
         base_role = roles.get(base.name, roles[role.base])
         assert isinstance(base_role, Role)
-        spec, _ = self._decide(base, base_role, fsdp)
-        return Answer(partition_spec(role.spec(spec)))
+        return role.spec(self._decide(base, base_role, fsdp)[0]), ""
 
     def answer_within(self, weight_spec: Spec, tensor: TensorLayout, kind: Kind) -> Answer:
         """The spec of a gradient or state whose weight's spec is given: ZeRO splits it further."""
@@ -63,20 +74,21 @@ class Splitter:
         draft.spec = list(weight_spec)
         if self._strategy.fsdp and self._uses_fsdp(tensor, kind):
             draft.split_storage(self._strategy.fsdp)
-        return draft.answer()
+        spec, note = draft.outcome()
+        return Answer(partition_spec(spec), note)
 
     def _draft(self, tensor: TensorLayout, role: Role | None) -> "Draft":
         stacked = self._structure.stack_dims.get(tensor.name, 0)
         return Draft(tensor.shape, role, self._sizes, tensor.nbytes >= _LARGE_BYTES, stacked)
 
-    def _for_cache(self, tensor: TensorLayout) -> Answer:
+    def _for_cache(self, tensor: TensorLayout) -> tuple[Spec, str]:
         draft, tensor_axis = self._draft(tensor, None), self._strategy.tensor
         for axis in self._sizes if tensor.shape else ():
             if axis != tensor_axis:
                 draft.split_or_say_why(axis, 0, "sequences")
             elif len(tensor.shape) == 4:
                 draft.split_or_say_why(axis, 1, "key/value heads")
-        return draft.answer()
+        return draft.outcome()
 
     def _role(self, tensor: TensorLayout) -> Role | Follower | None:
         roles = self._structure.roles
@@ -87,7 +99,7 @@ class Splitter:
             return False
         return self._strategy.zero >= _ZERO_STAGE_OF.get(kind, 3)
 
-    def _decide(self, tensor: TensorLayout, role: Role | None, fsdp: bool) -> tuple[Spec, Answer]:
+    def _decide(self, tensor: TensorLayout, role: Role | None, fsdp: bool) -> tuple[Spec, str]:
         large = tensor.nbytes >= _LARGE_BYTES
         stacked = self._structure.stack_dims.get(tensor.name)
         key = (tensor.shape, large, stacked, fsdp, role and role.likeness)
@@ -99,7 +111,7 @@ class Splitter:
                 draft.split_computation(strategy.tensor)
             if strategy.fsdp and fsdp:
                 draft.split_storage(strategy.fsdp)
-            self._known[key] = tuple(draft.spec), draft.answer()
+            self._known[key] = draft.outcome()
         return self._known[key]
 
 
@@ -114,8 +126,8 @@ class Draft:
         self.spec: list[tuple[str, ...]] = [()] * len(shape)
         self.notes: list[str] = []
 
-    def answer(self) -> Answer:
-        return Answer(partition_spec(tuple(self.spec)), "; ".join(self.notes))
+    def outcome(self) -> tuple[Spec, str]:
+        return tuple(self.spec), "; ".join(self.notes)
 
     def _has(self, axis: str) -> bool:
         return any(axis in axes for axes in self.spec)

@@ -1,17 +1,16 @@
 """Finds the lists of like layers in a torch model, of which a few can stand for all."""
 
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 import torch
 
 from shardviz._analysis.scaling import block_of
+from shardviz._model.blocks import settings_of
 from shardviz._records.communication import Repeats
 from shardviz._records.snapshot import Snapshot
 
 _FEWER, _MORE = 2, 4
-_POSITION = re.compile("idx|index|(^|_)id$|layer_num|depth")
 
 
 def repeated_layers(model: torch.nn.Module, snapshot: Snapshot) -> list[Repeats]:
@@ -30,21 +29,10 @@ def repeated_layers(model: torch.nn.Module, snapshot: Snapshot) -> list[Repeats]
             for number in {block_of(each, whole) for each in t.names} - {None}:
                 shared = t.names * (len({block_of(each, whole) for each in t.names}) > 1)
                 tensors[number or 0].append((t.shape, t.dtype, t.placement, shared))
-        kinds = [(tuple(tensors[i]), _settings(layer)) for i, layer in enumerate(module)]
+        kinds = [(tuple(tensors[i]), settings_of(layer)) for i, layer in enumerate(module)]
         if stack := _repeats(name, [kinds.index(kind) for kind in kinds]):
             stacks.append(stack)
     return stacks
-
-
-def _settings(layer: torch.nn.Module) -> Hashable:
-    """What may make a layer work unlike another with the same weights, as a sliding window does."""
-    settings = [
-        (type(module), key, value)
-        for module in layer.modules()
-        for key, value in vars(module).items()
-        if isinstance(value, int | str | None) and not _POSITION.search(key)
-    ]
-    return *settings, *(parameter.requires_grad for parameter in layer.parameters())
 
 
 def _repeats(name: str, kinds: Sequence[int]) -> Repeats | None:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from shardviz._analysis.memory import MemoryUse, bytes_by_part
 from shardviz._records import words
-from shardviz._records.chips import Chip
 from shardviz._records.placement import device_name
 from shardviz._records.snapshot import Snapshot
 from shardviz._records.types import TRAINING_KINDS
@@ -16,18 +15,23 @@ PART_COLORS = {
     "optimizer state": "#6db862",
     "master copy": "#b088cf",
     "cache": "#76d3cb",
+    "activations": "#76d3cb",
+    "gathered weights": "#a9c5ea",
+    "logits": "#e07b7b",
+    "temporaries": "#e07b7b",
 }
 _OTHER_COLOR = "#8fa1ba"
 _MAX_USAGE_BARS = 8
 
 
-def stacked_bar(held: Mapping[str, int], scale: int, chip: Chip | None, text: str = "") -> Bar:
+def stacked_bar(
+    held: Mapping[str, int], scale: int, capacity: int, text: str = "", width: int = 280
+) -> Bar:
     whole = max(scale, sum(held.values()))  # a bar past the scale just fills it
     parts = tuple(
         (held[kind] / whole, color) for kind, color in PART_COLORS.items() if held.get(kind)
     )
-    limit = chip.memory / scale if chip and chip.memory <= scale else 0
-    return Bar(parts, text, width=280, limit=limit)
+    return Bar(parts, text, width, limit=capacity / scale if capacity <= scale else 0)
 
 
 def budget(snapshot: Snapshot, fullest: int) -> list[Block]:
@@ -39,7 +43,10 @@ def budget(snapshot: Snapshot, fullest: int) -> list[Block]:
     if chip is None and len(held) < 2:
         return []
     scale = max(held.total(), chip.memory if chip else 1)
-    blocks: list[Block] = [muted("on the fullest device"), stacked_bar(held, scale, chip)]
+    blocks: list[Block] = [
+        muted("on the fullest device"),
+        stacked_bar(held, scale, chip.memory if chip else 0),
+    ]
     blocks += [
         swatch(f"{kind} {words.size(held[kind])}", color)
         for kind, color in PART_COLORS.items()
@@ -51,7 +58,8 @@ def budget(snapshot: Snapshot, fullest: int) -> list[Block]:
         blocks.append(
             Line.of(
                 verdict,
-                f"{'the' if spare < 0 else 'of'} {words.size(chip.memory)} on a {chip.name}",
+                "the" if spare < 0 else "of",
+                f"{words.size(chip.memory)} on {words.one(chip.name)}",
             )
         )
     return [*blocks, muted("Activations are not counted.")]

@@ -10,6 +10,7 @@ from shardviz._records import words
 from shardviz._records.finding import Finding
 from shardviz._records.snapshot import Snapshot
 from shardviz._records.tensor import TensorLayout
+from shardviz._views.estimates import comparison
 from shardviz._views.grids import GridMaker
 from shardviz._views.layout_page import tensor_facts
 from shardviz._views.legend import Legend
@@ -38,6 +39,11 @@ def diff_page(
     """Only the changes that are `shown` get rows, and the verdict is for all."""
     title = after.title if after.title == before.title else f"{before.title} → {after.title}"
     caveats = [Line.of(Span("can't follow", "warning"), Span(caveat, "muted"))] * bool(caveat)
+    compared = comparison(before.estimate, after.estimate)
+    if compared and not changes:
+        return Page(
+            title, ("the estimate changed", "no tensor moved"), (*compared, notices(findings, ""))
+        )
     if not changes:
         same = f"No change: {words.count(len(after.tensors), 'tensor')} compared, and none moved."
         verdict = caveats or [Line.of(Span(same, "good"))]
@@ -48,7 +54,11 @@ def diff_page(
     was, now = memory_of(before), memory_of(after)
     counts = [f"{count:,} {kind}" for kind, count in Counter(c.kind for c in changes).items()]
     counts.append(f"fullest device {words.size(was.fullest)} → {words.size(now.fullest)}")
-    top = Beside((memory_map(meshes, now, legend, was), notices(findings)))
+    top: Block = Beside((memory_map(meshes, now, legend, was), notices(findings)))
+    if compared:
+        top, counts = Stack((*compared, notices(findings, ""))), counts[:-1]
+    elif after.chip:  # no tick for a job that is unchecked
+        top = Beside((memory_map(meshes, now, legend, was), notices(findings, "")))
     left_out = left_out_by_match(len(shown), len(changes), "change")
     return Page(
         title, tuple(counts), (*caveats, top, *left_out, *change_table(shown, findings, legend))

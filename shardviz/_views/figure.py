@@ -32,6 +32,7 @@ from shardviz._views.page import (
     Stack,
     Table,
     Timeline,
+    Verdict,
 )
 
 _MUTED = Font(8, "#666d78")
@@ -94,6 +95,12 @@ def _block(block: Block) -> Box:
             fix = Line.of(Span("Fix", "muted"), Span(block.fix, "code"))
             body = stacked([_block(headline), _block(fix) if block.fix else Box()], 2)
             return side_by_side([fill(2, body.height, _SEVERITY_COLORS[block.severity]), body], 6)
+        case Verdict():
+            large = Font(13, bold=True)
+            figures = (stacked([label(a, large), label(b, _MUTED)]) for a, b in block.figures)
+            body = stacked([side_by_side(figures, 22), _block(Line.of(block.remark))], 4)
+            color = "#35a052" if block.is_good else _SEVERITY_COLORS["error"]
+            return side_by_side([fill(3, body.height, color), body], 8)
         case Stack():
             return stacked(map(_block, block.blocks), 3)
         case Beside():

@@ -32,9 +32,11 @@ from shardviz._views.page import (
     Stack,
     Table,
     Timeline,
+    Verdict,
 )
 
 _LONG_NAME = 26
+_NARROW_BAR = 120
 _TAGS = {"strong": "b", "code": "code", "axis": "small", "warning": "mark"}
 
 
@@ -103,10 +105,13 @@ def _block(block: Block) -> str:
             return _chart(block)
         case Notice():
             return _notice(block)
+        case Verdict():
+            return _verdict(block)
         case Stack():
             return f'<div class="sv-stack">{_blocks(block.blocks)}</div>' if block.blocks else ""
         case Beside():
-            return f'<div class="sv-beside">{_blocks(block.blocks)}</div>'
+            classes = "sv-beside" + " sv-legend" * block.is_legend
+            return f'<div class="{classes}">{_blocks(block.blocks)}</div>'
         case Table():
             return _table(block)
 
@@ -141,6 +146,16 @@ def _notice(notice: Notice) -> str:
     return f'<div class="sv-notice sv-is-{notice.severity}">{body}</div>'
 
 
+def _verdict(verdict: Verdict) -> str:
+    figures = "".join(
+        f"<div><b>{_escape(figure)}</b> <small>{_escape(meaning)}</small></div>"
+        for figure, meaning in verdict.figures
+    )
+    tone = "good" if verdict.is_good else "bad"
+    remark = f"<div>{_escape(verdict.remark)}</div>"
+    return f'<div class="sv-verdict sv-is-{tone}">{figures}{remark}</div>'
+
+
 def _bar(bar: Bar) -> str:
     parts = "".join(
         f'<i style="width:{100 * share:.1f}%;background-color:{color}"></i>'
@@ -148,7 +163,8 @@ def _bar(bar: Bar) -> str:
     )
     parts += f'<u style="left:{100 * bar.limit:.1f}%"></u>' if bar.limit else ""
     track = f'<span style="width:{bar.width}px">{parts}</span>'
-    return f'<span class="sv-bar">{track}{_escape(bar.text)}</span>'
+    classes = "sv-bar" + " sv-wide" * (bar.width > _NARROW_BAR)
+    return f'<span class="{classes}">{track}{_escape(bar.text)}</span>'
 
 
 def _chart(chart: Timeline) -> str:

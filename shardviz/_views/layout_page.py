@@ -13,6 +13,7 @@ from shardviz._records.placement import spec_code
 from shardviz._records.snapshot import Match, Snapshot
 from shardviz._records.tensor import TensorLayout
 from shardviz._records.types import LOOSE_KINDS, TRAINING_KINDS
+from shardviz._views import estimates
 from shardviz._views.budget import budget, usage
 from shardviz._views.grids import GridMaker
 from shardviz._views.legend import Legend
@@ -62,12 +63,32 @@ def layout_page(
     healthy = _if_healthy(
         snapshot, stacks if match is None else _stacks(snapshot.tensors, findings)
     )
-    blocks = [Beside((devices, bars, notices(findings, healthy)))]
+    blocks: list[Block] = [Beside((devices, bars, _tick(snapshot, findings, healthy)))]
+    if (estimate := snapshot.estimate) and snapshot.chip:
+        remarks = Stack((*estimates.remarks(estimate), *_scales(snapshot)))
+        verdict = estimates.verdict(estimate, len(memory.devices))
+        blocks = [
+            verdict,
+            notices(findings, ""),
+            estimates.by_part(estimate, snapshot.chip),
+            remarks,
+        ]
     table = [
         *left_out_by_match(len(shown), len(snapshot.tensors), "tensor"),
         *_tensor_table(stacks, findings, legend),
     ]
     return Page(snapshot.title, _summary(snapshot, memory, len(shown)), (*blocks, *table))
+
+
+def _tick(snapshot: Snapshot, findings: Sequence[Finding], healthy: str) -> Block:
+    """Weights that fit a chip say little of whether a job will."""
+    if snapshot.chip is None or any(finding.severity != "note" for finding in findings):
+        return notices(findings, healthy)
+    has_state = any(tensor.kind in TRAINING_KINDS for tensor in snapshot.tensors)
+    fit = f"The weights{' and state' * has_state} fit, but the job is unchecked."
+    advice = "Pass job=sv.Training(...) or sv.Serving(...) to count activations and the cache too."
+    layout = muted(f"In the layout: {healthy}.")
+    return Stack((Line.of(Span(fit, "strong"), advice), layout, notices(findings, "")))
 
 
 def _scales(snapshot: Snapshot) -> list[Block]:
@@ -102,6 +123,9 @@ def _summary(snapshot: Snapshot, memory: MemoryUse, shown: int) -> tuple[str, ..
         parts.append(words.count(len(memory.devices), "device"))
     else:
         parts.append("on no device")
+    if snapshot.estimate:
+        job = snapshot.estimate.job
+        return (*parts, *filter(None, (estimates.described(job), estimates.settings(job))))
     if len(memory.devices) > 1:
         fullest, even = words.size(memory.fullest), words.size(memory.even_share)
         ideal = "an even split" if fullest == even else f"an even split would be {even}"

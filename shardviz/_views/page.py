@@ -112,6 +112,16 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """The answer, in a few large figures."""
+
+    is_good: bool
+    figures: tuple[tuple[str, str], ...]
+    """Each with what it stands for."""
+    remark: str
+
+
+@dataclass(frozen=True)
 class Stack:
     """Blocks one below another."""
 
@@ -123,6 +133,7 @@ class Beside:
     """Blocks side by side, as far as the width allows."""
 
     blocks: tuple[Block, ...]
+    is_legend: bool = False
 
 
 NamePattern = list[list[str | tuple[str, int, int, int]]]
@@ -165,7 +176,7 @@ class Table:
     meshes: tuple[DeviceMesh, ...] = ()
 
 
-Block = Line | Grid | Bar | Timeline | Notice | Stack | Beside | Table
+Block = Line | Grid | Bar | Timeline | Notice | Verdict | Stack | Beside | Table
 
 
 @dataclass(frozen=True)

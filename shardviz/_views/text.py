@@ -17,6 +17,7 @@ from shardviz._views.page import (
     Stack,
     Table,
     Timeline,
+    Verdict,
 )
 
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
@@ -50,6 +51,11 @@ def _block(block: Block) -> list[str]:
             message = printable(f"{block.severity} [{block.code}] {block.headline} {block.detail}")
             wrapped = textwrap.wrap(message, 100, subsequent_indent="  ", break_on_hyphens=False)
             return wrapped + [printable(f"  Fix: {block.fix}")] * bool(block.fix)
+        case Verdict():
+            figures = " · ".join(f"{figure} {meaning}" for figure, meaning in block.figures)
+            return [printable(figures), printable(block.remark)]
+        case Beside(is_legend=True):
+            return []  # a terminal draws no colours to explain
         case Stack() | Beside():
             return [line for part in block.blocks for line in _block(part)]
         case Table():

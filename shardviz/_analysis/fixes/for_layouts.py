@@ -45,8 +45,10 @@ class LayoutFixes:
                 return self._initialize(names)
             case remedies.ClearOutputs():
                 return 'get_ipython().run_line_magic("reset", "-f out")'
-            case remedies.PlanAgain(sizes, uses, variable):
-                code = f"{variable}, sharder = {sizes_code(sizes)}, {strategy_code(uses)}"
+            case remedies.PlanAgain(sizes, uses, variable, zero, job):
+                values = f"{sizes_code(sizes)}, {strategy_code(uses, zero)}"
+                code = f"{variable}, sharder = {values}"
+                code = f"{variable}, sharder, job = {values}, sv.{job!r}" if job else code
                 return commented(code, "and plan again")
             case _:
                 assert_never(remedy)

@@ -52,8 +52,9 @@ def mesh_code(mesh: DeviceMesh) -> str:
     return f"jax.sharding.Mesh({', '.join(arguments)})"
 
 
-def strategy_code(uses: Uses) -> str:
-    return f"sv.ParallelSharder({', '.join(f'{use}={quoted(axis)}' for use, axis in uses)})"
+def strategy_code(uses: Uses, zero: int = 3) -> str:
+    options = [f"{use}={quoted(axis)}" for use, axis in uses] + [f"zero={zero}"] * (zero != 3)
+    return f"sv.ParallelSharder({', '.join(options)})"
 
 
 def commented(code: str, *remarks: str) -> str:

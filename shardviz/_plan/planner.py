@@ -1,0 +1,101 @@
+"""A model that has been read once, to be planned on any mesh and for any job."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+from shardviz._model.blueprints import Blueprint, blueprint, is_description
+from shardviz._model.work import followed_module, work_of
+from shardviz._plan.estimates import estimate
+from shardviz._plan.holdings import holdings_of
+from shardviz._plan.layouts import lay_out
+from shardviz._plan.searching import Searcher
+from shardviz._read.members import is_torch_module
+from shardviz._records.chips import CHIPS, chip_of
+from shardviz._records.jobs import Job, Serving, Training, checked_job
+from shardviz._records.snapshot import Snapshot
+from shardviz._records.work import Workload
+from shardviz._sharders.asking import Sharder
+
+
+class Terms(NamedTuple):
+    """All that a plan depends on, besides its model, its mesh and its sharder."""
+
+    dtype: Any = None
+    optimizer: Any = None
+    chip: Any = None
+    job: Job | None = None
+
+    def checked(self) -> "Terms":
+        """With Adam, if the job trains and names no optimizer."""
+        if self.job is None:
+            return self
+        if self.chip is None:
+            raise ValueError(f"A job needs chip=, one of {', '.join(CHIPS)} or a size.")
+        if isinstance(checked_job(self.job), Serving) and self.optimizer is not None:
+            raise ValueError("Serving has no optimizer. Leave optimizer= out, or plan Training.")
+        is_open = isinstance(self.job, Training) and self.optimizer is None
+        return self._replace(optimizer="adam") if is_open else self
+
+
+class Planner:
+    def __init__(self, model: Any, sample: Any = None) -> None:
+        self._model, self._sample, self._shapes = model, sample, blueprint(model)
+        self.shapes = lru_cache(maxsize=4)(self._shapes.cast)
+        self._work = lru_cache(maxsize=16)(self._read_work)
+        self._searcher = lru_cache(maxsize=4)(self._new_searcher)
+
+    @property
+    def name(self) -> str | None:
+        """The name or path that it was given by."""
+        return os.fspath(self._model) if isinstance(self._model, str | os.PathLike) else None
+
+    @property
+    def has_sample(self) -> bool:
+        return self._sample is not None
+
+    @property
+    def is_torch(self) -> bool:
+        return is_description(self._model) or is_torch_module(self._model)
+
+    @cached_property
+    def _module(self) -> tuple[Any, str]:
+        return followed_module(self._model)
+
+    def _read_work(self, dtype: Any, job: Job) -> Workload:
+        shapes: Blueprint = self.shapes(dtype)
+        return work_of(*self._module, shapes, job, self._sample)
+
+    def work(self, terms: Terms) -> Workload:
+        assert terms.job is not None
+        return self._work(terms.dtype, type(terms.job)(1, terms.job.length))
+
+    def _new_searcher(self, terms: Terms) -> Searcher:
+        assert terms.job is not None
+        model, chip = self.shapes(terms.dtype), chip_of(terms.chip)
+        return Searcher(model, self.work(terms), terms.job, chip, terms.optimizer)
+
+    def searcher(self, terms: Terms) -> Searcher:
+        return self._searcher(terms.checked())
+
+    def plan(self, sizes: Mapping[str, int], sharder: Sharder, terms: Terms) -> Snapshot:
+        terms = terms.checked()
+        plan = lay_out(self.shapes(terms.dtype), sizes, sharder, terms.optimizer, terms.chip)
+        if terms.job is None or plan.chip is None:
+            return plan
+        found = estimate(self.work(terms), holdings_of(plan, sharder), terms.job, plan.chip)
+        if not found.fits:
+            found = replace(found, remedy=self._remedy(terms, math.prod(sizes.values())))
+        return replace(plan, estimate=found)
+
+    def _remedy(self, terms: Terms, devices: int) -> Any:
+        """On the same devices if it can be, and with the job's own settings before any others."""
+        assert terms.job is not None
+        free = terms._replace(job=type(terms.job)(terms.job.batch, terms.job.length))
+        own = self.searcher(terms)
+        freed = self.searcher(free) if isinstance(terms.job, Training) else own
+        best = own.best(devices) or freed.best(devices) or freed.fewest(devices)
+        return best and best.remedy
