@@ -76,7 +76,7 @@ def test_the_largest_batch_fits_and_one_more_does_not(llama_70b):
     assert llama_70b({"model": 2}, sv.Serving(64, 32768), "h100").memory["cache"] == 320 * GIB
     split, copied = (llama_70b({"model": n}, sv.Serving(1, 32768), "v5e") for n in (8, 16))
     assert copied.memory["cache"] == 8 * split.memory["cache"]
-    assert "copied along that axis" in copied.assumptions[0]
+    assert "copies it along that axis" in copied.assumptions[0]
 
 
 def test_slices_and_nodes_are_joined_by_the_network(llama_70b):
@@ -238,5 +238,10 @@ def test_a_master_copy_is_what_the_plan_counts_and_keeps_small_updates(mesh):
     torch.nn.init.zeros_(model.weight)
     optimizer.step()
     torch.testing.assert_close(model.weight.cpu(), torch.full((64, 64), -1e-4).bfloat16())
-    with pytest.raises(ValueError, match="takes SGD, Adam or AdamW, not NoneType"):
+    with pytest.raises(ValueError, match="needs an optimizer too"):
         mesh.prepare(llama(), master_copy=True)
+
+
+def test_no_verdict_outlasts_what_it_was_for():
+    assert sv.move(small(), {"model.layers.*": P()}).estimate is None
+    assert "Every axis is taken to split the batch" in str(small("y=8"))

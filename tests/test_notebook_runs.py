@@ -12,7 +12,7 @@ import pytest
 
 import shardviz as sv
 from support import llama_config, run_python
-from test_explore import control, text
+from test_explore import control
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
 NOTEBOOKS = {path.name[:2]: path for path in sorted(FOLDER.glob("*.ipynb"))}
@@ -279,41 +279,34 @@ def fits(plan):
     return "over-capacity" not in [finding.code for finding in plan.findings]
 
 
-@exercise("05", "In the explorer, find the fewest")
+@pytest.mark.sweep
+@exercise("05", "In the explorer, press")
 def test_the_fewest_chips(nb):
     assert nb.serving.nbytes == 2 * 70_553_706_496
-    assert (fits(nb.serving), fits(nb.wide)) == (False, True)
-    assert [name for name, plan in nb.plans.items() if fits(plan)] == ["ZeRO-3"]
     explorer = nb.run(nb.cells[nb.index("sv.explore(")])
-    for chip, fewest in (("v5e", 128), ("h100", 16)):
+    for chip, fewest in (("v5e", 128), ("h100", 32)):
         control(explorer, "chip").value = chip
-        control(explorer, "devices").value = fewest
-        assert fits(explorer.layout_plan)
+        control(explorer, "fewest that fit").click()
+        assert (control(explorer, "devices").value, fits(explorer.layout_plan)) == (fewest, True)
         control(explorer, "devices").value = fewest // 2
         assert not fits(explorer.layout_plan)
 
 
-@exercise("05", "Go back to 256 v5e chips")
-def test_the_head_over_one_axis_costs_32_times_as_much(nb):
-    explorer = nb.run(nb.cells[nb.index("sv.explore(")])
-    before = explorer.layout_plan
-    control(explorer, "mesh").value = nb.quote("data=32, model=8")
-    control(explorer, "pin to compare").value = True
-    control(explorer, "tensor").value = nb.quote("lm_head.weight")
-    control(explorer, "dim 1").label = "whole"
-    head = explorer.layout_plan["lm_head.weight"]
-    assert head.shard_nbytes == 32 * before["lm_head.weight"].shard_nbytes
-    assert "4.1 GiB → 4.3 GiB" in text(explorer)
+@pytest.mark.sweep
+@exercise("05", "Give `chat` a cache")
+def test_a_narrower_cache_halves_the_gpus(nb):
+    option = nb.quote('cache_dtype="int8"')
+    wide = nb.run(nb.cells[nb.index("sv.search(model, chat")])
+    narrow = nb.run(f'sv.search(model, sv.Serving(64, 32768, {option}), chip="h100")')
+    assert (wide[0].mesh_sizes, narrow[0].mesh_sizes) == ({"replica": 2, "model": 8}, {"model": 8})
 
 
+@pytest.mark.sweep
 @exercise("05", "Plan a model of your own")
 def test_a_config_of_ones_own_and_the_playground(nb, tmp_path):
-    llama_config(
-        hidden_size=256, num_attention_heads=8, architectures=["LlamaForCausalLM"]
-    ).save_pretrained(tmp_path)
-    nb.run_from('"llama-3.1-70b"', repr(str(tmp_path / "config.json")))
-    assert nb.serving["model.norm.weight"].shape == (256,)
-    assert fits(nb.explorer.layout_plan)
+    llama_config(hidden_size=256, num_attention_heads=8).save_pretrained(tmp_path)
+    control(nb.explorer, "model").value = str(tmp_path / "config.json")
+    assert nb.explorer.layout_plan["model.norm.weight"].shape == (256,)
     assert list(nb.run(nb.quote("sv.explore()")).layout_plan) == ["tensor"]
 
 
@@ -364,7 +357,7 @@ OTHER_SIZES = {
     "02": {"Linear(256, 128": "Linear(64, 96", '"hidden_size": 128': '"hidden_size": 256'},
     "03": {"100_000, 128": "4_000, 64"},
     "04": {"256, 512": "128, 1024"},
-    "05": {"llama-3.1-70b": "llama-3.1-8b"},
+    "05": {"llama-3.1-70b": "qwen3-32b"},
     "06": {'"hidden_size": 384': '"hidden_size": 768', '"vocab_size": 512': '"vocab_size": 2048'},
     "07": {'"intermediate_size": 256': '"intermediate_size": 512'},
 }

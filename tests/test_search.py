@@ -37,6 +37,7 @@ def test_a_score_is_the_estimate_of_the_whole_plan(planners, data):
     job = data.draw(st.sampled_from([sv.Training(48, 64), sv.Serving(48, 64, "int8")]))
     terms = Terms(chip=data.draw(st.sampled_from(["v5e", "h100"])), job=job)
     ranked = planner.searcher(terms).ranked(data.draw(st.sampled_from([1, 6, 8, 16])))
+    assert planner.searcher(terms).first(ranked[0].devices) == ranked[0]
     sizes, strategy, score = ranked[data.draw(st.integers(0, len(ranked) - 1))]
     plan = planner.plan(sizes, ParallelSharder(*strategy[:4]), terms._replace(job=score.job))
     assert plan.estimate.memory == score.memory
@@ -128,3 +129,11 @@ def test_the_experts_meshes_are_near_our_best(run):
     best = run.best().estimate
     is_near = best.tokens_per_second < 1.1 * run.estimated_rate() * run.fsdp * run.tensor
     assert (is_near and best.fits) == (run.name not in EXPLAINED)
+
+
+def test_quantised_weights_are_not_promised_to_run():
+    entry = sv.search(SMALL, sv.Serving(8, 64), chip="v5e", devices=1, dtype="int4")[0]
+    exec(entry.code, names := {"model": SMALL})
+    assert names["plan"].estimate.time == pytest.approx(entry.estimate.time)
+    assert "set_up" not in names
+    assert "runs only dequantised ones" in str(entry)

@@ -221,3 +221,39 @@ def test_an_estimate_starts_no_backend():
         assert "torchax" not in sys.modules
         assert len(sv.ensure_devices(4, emulate=True)) == 4
     """)
+
+
+class Distilled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.teacher, self.head = own_torch_module(), nn.Linear(32, 8)
+
+    def forward(self, x):
+        with torch.no_grad():
+            x = self.teacher(x)
+        return self.head(x)
+
+
+def test_no_grad_saves_the_backward_pass():
+    found = estimate(Distilled(), sv.Training(64, remat="none"), sample=torch.ones(1, 32))
+    assert flops_of(found) == pytest.approx(counted_by_torch(Distilled(), torch.ones(64, 32)))
+    assert found.memory["activations"] == 64 * 32 * 4
+    with pytest.raises(ValueError, match="has no positions"):
+        estimate(Distilled(), sv.Training(64, 512), sample=torch.ones(1, 32))
+
+
+def test_a_recurrent_layer_keeps_its_gates():
+    found = estimate(nn.LSTM(64, 64), sv.Training(4, 16, "none"), sample=torch.ones(1, 2, 64))
+    assert found.memory["activations"] >= 5 * 4 * 16 * 64 * 4
+    assert "batch_first=False" in found.assumptions[0]
+
+
+def test_what_a_config_leaves_out_is_said():
+    tower = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    clip = hf.CLIPConfig(text_config=tower, vision_config=tower, architectures=["CLIPModel"])
+    audio = hf.Wav2Vec2Config(**tower, architectures=["Wav2Vec2ForCTC"])
+    assert estimate(clip, sv.Training(2, 77)).assumptions == ()
+    assert "No forward pass" not in str(estimate(audio, sv.Training(2, 16_000)).assumptions)
+    assert "without an output head" in estimate(hf.T5Config(), sv.Training(2, 8)).assumptions[0]
+    with pytest.raises(ValueError, match="has 1,024 positions"):
+        estimate(hf.GPT2Config(), sv.Training(2, 4096))

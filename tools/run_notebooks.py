@@ -36,11 +36,11 @@ def still_explorer() -> str:
 
 
 def replace_explorer(notebook: nbformat.NotebookNode) -> None:
-    """A saved widget shows only an error until its cell is run, so a picture takes its place."""
+    """GitHub strips the styles of the explorer's own still, so a screenshot takes its place."""
     for cell in notebook.cells:
-        for output in cell.get("outputs", ()):
-            if output.get("data", {}).pop(WIDGET, None):
-                output.data["image/png"] = still_explorer()
+        if any(WIDGET in output.get("data", {}) for output in cell.get("outputs", ())):
+            data = {"text/plain": cell.outputs[0].data["text/plain"], "image/png": still_explorer()}
+            cell.outputs = [nbformat.v4.new_output("display_data", data)]
 
 
 def refresh(path: Path) -> None:

@@ -19,8 +19,8 @@ with sv.keep_sharding():
 PICTURES = {
     "show": ("sv.show(model)", 690),
     "explore": (
-        'sv.explore("llama-3.1-70b", "data=32, model=8", optimizer="adam", chip="v5e")',
-        800,
+        'sv.explore("llama-3.1-70b", "data=64, model=4", chip="v5e", job=sv.Training(512, 8192))',
+        1010,
     ),
 }
 
@@ -32,9 +32,9 @@ def main() -> None:
         lab.jupyterlab(Path(folder)) as server,
         lab.chromium() as browser,
     ):
-        tab = server.open(browser, cells, width=1200, height=4000)
+        tab = server.open(browser, cells, width=1250, height=4000)
         tab.run_all()
-        tab.page.wait_for_selector(".shardviz-live .sv-table")
+        tab.page.wait_for_selector(".shardviz-explorer svg")
         for position, (name, (_, height)) in enumerate(PICTURES.items(), 1):
             box = tab.page.locator(".jp-CodeCell").nth(position).bounding_box()
             tab.page.screenshot(path=IMAGES / f"{name}.png", clip=box | {"height": height})

@@ -1,31 +1,55 @@
 """The call that opens the explorer."""
 
+from dataclasses import replace
 from typing import Any
 
 import ipywidgets as widgets
 
 from shardviz._api.layout import Layout
+from shardviz._api.mesh import Mesh
 from shardviz._api.plan import sizes_of
-from shardviz._explorer.settings import first_settings
+from shardviz._explorer.session import Session
 from shardviz._explorer.widget import Explorer
+from shardviz._plan.planner import Terms
 from shardviz._records.dtypes import dtype_name
+from shardviz._records.jobs import Job
+
+_USUAL_MESH = "data=2, model=4"
 
 
 def explore(
     model: Any = None,
-    mesh: Any = "data=2, model=4",
+    mesh: Any = _USUAL_MESH,
     *,
     dtype: str | None = None,
     optimizer: str | None = None,
     chip: str | int | None = None,
+    job: Job | None = None,
+    sample: Any = None,
 ) -> widgets.Widget:
-    """Controls for planning a model, or with no model, a playground for one tensor.
+    """Controls for choosing a model's mesh, or with no model, a playground for one tensor.
 
-    The arguments are those of `plan`, and set where the controls start. The widget's `layout_plan`,
-    `sharder` and `code` follow the controls.
+    The arguments are those of `plan`, and set where the controls start. With a job and no mesh, it
+    starts at the best mesh of the fewest devices that fit. The widget's `layout_plan`, `sharder`
+    and `code` follow the controls.
+
+    Example:
+        sv.explore("llama-3.1-70b", chip="v5p", job=sv.Training(batch=512, sequence=8192))
     """
     if optimizer is not None and not isinstance(optimizer, str):
         raise TypeError("explore takes optimizer='adam' or 'sgd'; for optax, use sv.plan.")
-    dtype = None if dtype is None else dtype_name(dtype)
-    settings = first_settings(sizes_of(mesh), dtype, optimizer, chip, one_tensor=model is None)
-    return Explorer(model, settings, Layout)
+    if model is None and job is not None:
+        raise TypeError("A job needs a model, such as sv.explore('llama-3.1-8b', job=...).")
+    sharder = mesh._own_sharder() if isinstance(mesh, Mesh) else None
+    chip = mesh._chip if isinstance(mesh, Mesh) and chip is None else chip
+    Terms(dtype, optimizer, chip, job).checked()
+    session = Session(model, sample, sharder)
+    settings = {"dtype": dtype and dtype_name(dtype), "optimizer": optimizer, "chip": chip}
+    state = session.first_state(
+        sizes_of(mesh), **{k: v for k, v in settings.items() if v is not None}
+    )
+    if job is not None:
+        state = state.doing(job)
+        if mesh is _USUAL_MESH:
+            state = session.fewest(replace(state, takes_best=True))
+    return Explorer(session, state, Layout)

@@ -102,4 +102,6 @@ def _replanned(plan: Snapshot, patterns: list[str], rules: RuleSharder, annotate
         tensor.name: replace(tensor, annotation=tensor.placement.spec) if annotate else tensor
         for tensor in assignment.layouts(picked, abstract=True)
     }
-    return replace(plan, tensors=tuple(moved.get(t.name, t) for t in plan.tensors), variables=())
+    return replace(
+        plan, tensors=tuple(moved.get(t.name, t) for t in plan.tensors), variables=(), estimate=None
+    )

@@ -19,7 +19,7 @@ def faked() -> Iterator[None]:
     logger = logging.getLogger("torch._subclasses.fake_tensor")  # it logs what it then raises
     before, logger.disabled = logger.disabled, True
     try:
-        with without_modes(), torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
+        with without_modes(), torch.enable_grad(), FakeTensorMode(allow_non_fake_inputs=True):
             yield
     finally:
         logger.disabled = before

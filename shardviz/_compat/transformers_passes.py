@@ -46,6 +46,20 @@ def hand_over_attention(model: torch.nn.Module, attend: Callable[..., Any], alwa
     return is_written_out
 
 
+def drop_nothing_at_random(model: torch.nn.Module) -> None:
+    """These models skip layers and mask positions by drawing numbers, which shapes don't have."""
+    for module in model.modules():
+        if "layerdrop" in vars(module) or hasattr(getattr(module, "config", None), "layerdrop"):
+            module.training = False
+
+
+def most_positions(model: Any) -> int | None:
+    """For a model with a table of positions, how many it has."""
+    names = (name for name, _ in model.named_parameters())
+    has_table = any(name.endswith(("wpe.weight", "position_embeddings.weight")) for name in names)
+    return getattr(model.config, "max_position_embeddings", None) if has_table else None
+
+
 def is_experts(module: torch.nn.Module) -> bool:
     down = getattr(module, "down_proj", None)
     return hasattr(module, "is_transposed") and torch.is_tensor(down) and down.ndim == 3
@@ -69,6 +83,9 @@ def usual_inputs(model: Any, examples: int, length: int | None) -> dict[str, Any
         inputs[main] = (examples, config.num_mel_bins, 2 * config.max_source_positions), False
     else:
         inputs[main] = (examples, length), main == "input_ids"
+    if hasattr(config, "vision_config") and main != "pixel_values" and not model.can_generate():
+        size = config.vision_config.image_size  # as in CLIP, which needs both
+        inputs["pixel_values"] = (examples, 3, size, size), False
     if getattr(config, "is_encoder_decoder", False):
         inputs["decoder_input_ids"] = (examples, length), True
     return None if any(None in shape for shape, _ in inputs.values()) else inputs

@@ -1,197 +1,204 @@
-"""The explorer: controls above the same HTML that `show` draws."""
+"""The explorer. Every action makes a new state, and everything is drawn from that state."""
 
-from collections.abc import Callable, Iterable
+import uuid
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
+from IPython.display import DisplayHandle
 
-from shardviz._analysis.changes import changes
-from shardviz._explorer.chart import Chart
-from shardviz._explorer.settings import FIRST_SHAPE, STRATEGIES, Settings, Subject
-from shardviz._explorer.spec_editor import SpecEditor, dropdown, wrapping
-from shardviz._plan.meshes import resized
-from shardviz._records import words
+from shardviz._compat.widget_display import display_widget
+from shardviz._explorer import drawing
+from shardviz._explorer.controls import Controls, row
+from shardviz._explorer.meshes import MeshList, Offers, offers_for
+from shardviz._explorer.outcomes import Outcome, outcome_of
+from shardviz._explorer.session import Session
+from shardviz._explorer.state import State
 from shardviz._records.bulk import collector_paused
-from shardviz._records.chips import CHIPS
-from shardviz._records.errors import ShardingError
-from shardviz._records.mesh_sizes import axis_sizes
-from shardviz._records.placement import Spec
 from shardviz._records.snapshot import Snapshot
 from shardviz._sharders.asking import Sharder
-from shardviz._views import html
-from shardviz._views.diff_page import diff_page
-from shardviz._views.page import Line, Notice, Span
+from shardviz._views import estimates, html
 
 if TYPE_CHECKING:
     from shardviz._api.layout import Layout
 
-_DEVICE_COUNTS = [2**power for power in range(14)]
-_SHOWN_LINES = 3
+_BUSY = "shardviz-busy"
 
 
-def _text(description: str, value: str, width: str) -> widgets.Text:
-    look = {
-        "style": {"description_width": "initial"},
-        "layout": {"width": width, "margin": "2px 12px 2px 2px"},
-    }
-    return widgets.Text(value, description=description, continuous_update=False, **look)
+def _part(title: str, *children: widgets.Widget) -> widgets.Widget:
+    return row(widgets.Label(title), *children).add_class("shardviz-part")
 
 
-def _optional(description: str, unset: str, values: Iterable[Any], value: Any) -> widgets.Dropdown:
-    known = dict.fromkeys([*values, *filter(None, [value])])
-    # "" stands for None, which a dropdown takes to mean that nothing is selected.
-    return dropdown(description, [(unset, ""), *((str(v), v) for v in known)], value=value or "")
+def _fold(title: str, *children: widgets.Widget) -> widgets.Accordion:
+    fold = widgets.Accordion([widgets.VBox(children)], selected_index=None)
+    fold.set_title(0, title)
+    return fold
 
 
 class Explorer(widgets.VBox):
     def __init__(
-        self, model: object, settings: Settings, as_layout: Callable[[Snapshot], "Layout"]
+        self, session: Session, state: State, as_layout: Callable[[Snapshot], "Layout"]
     ) -> None:
         super().__init__()
-        self._as_layout = as_layout
-        self._syncing = False
+        self._session, self._as_layout, self._state = session, as_layout, session.settled(state)
         self._pinned: Snapshot | None = None
-        self._shape = _text("shape", words.shape(FIRST_SHAPE), "220px") if model is None else None
-        self._subject = Subject.of_shape(self._shape.value) if self._shape else Subject(model)
-        self._settings = settings
-        self._devices = dropdown("devices", _DEVICE_COUNTS)
-        self._mesh = _text("mesh", "", "260px")
-        self._controls = {
-            "strategy": dropdown("strategy", list(STRATEGIES)),
-            "dtype": _optional(
-                "dtype", "as is", ("float32", "bfloat16", "float8_e4m3fn"), settings.dtype
-            ),
-            "optimizer": _optional("optimizer", "none", ("sgd", "adam"), settings.optimizer),
-            "chip": _optional("chip", "none", CHIPS, settings.chip),
-        }
-        self._pin = widgets.ToggleButton(description="pin to compare", layout={"width": "auto"})
-        self._editor = SpecEditor(self._override)
-        self._chart = Chart(
-            lambda picked: self._attempt(lambda: self._apply(self._read(picked.sizes)))
+        self._still, self._still_html, self._is_displayed = DisplayHandle(), "", False
+        self._token = f"shardviz-{uuid.uuid4().hex}"
+        self._controls = Controls(
+            session,
+            lambda name, value: self._act(lambda state: session.changed(state, name, value)),
+            lambda spec: self._act(lambda state: state.overruling(spec)),
         )
-        self._problem, self._diff, self._view, self._code = (widgets.HTML() for _ in range(4))
-        self._view.add_class("shardviz-live")
-        self.children = self._arrange()
-        self._apply(settings)
+        self._controls.fewest.on_click(lambda _: self._act(session.fewest))
+        self._meshes = MeshList(
+            lambda *mesh: self._act(lambda state: replace(state.choosing(*mesh), takes_best=False))
+        )
+        names = ("problem", "verdict", "charts", "terms", "diff", "view", "code")
+        self._html = {name: widgets.HTML() for name in names}
+        self._folds: dict[str, widgets.Accordion] = {}
+        self.children = [*self._assets(), *self._arrange()]
+        self.add_class("shardviz-explorer").add_class(self._token)
 
-        for control in (self._mesh, *self._controls.values()):
-            self._when_changed(control, lambda: self._apply(self._read()))
-        self._when_changed(
-            self._devices,
-            lambda: self._apply(self._read(resized(self._settings.sizes, self._devices.value))),
-        )
-        self._when_changed(self._pin, self._toggle_pin)
-        if self._shape:
-            self._when_changed(self._shape, self._reshape)
+        first = outcome_of(session.read(self._state))
+        if not isinstance(first, Outcome):
+            raise next(iter(first.values()))
+        self._open_tensors(self._state)
+        self._draw(self._state, first)
+        for fold in self._folds.values():
+            fold.observe(lambda _: self._draw_folds(), "selected_index")
 
     @property
     def layout_plan(self) -> "Layout":
-        """The plan on view."""
+        """The plan on view. While an input is refused, the last one that was."""
         return self._plan
 
     @property
     def sharder(self) -> Sharder:
-        """A sharder that gives this plan, ready for `sv.Mesh`."""
-        return self._settings.sharder()
+        """A sharder that gives `layout_plan`, ready for `sv.Mesh`."""
+        return self._outcome.reading.sharder(self._outcome.sizes)
 
     @property
     def code(self) -> str:
         """Python that sets `sharder` and `plan`. A model given as an object is called `model`."""
-        return self._settings.code(self._subject)
+        caution = "# An input is refused. This is the last plan that worked.\n"
+        return caution * self._is_refused + self._outcome.code
 
-    def _arrange(self) -> list[widgets.Widget]:
+    def _assets(self) -> list[widgets.Widget]:
+        live = f":has(.{self._token}) .{self._token}-still {{ display: none; }}"
+        style = f"<style>{html.asset('view.css')}{html.asset('explorer.css')}{live}</style>"
         # An HTML widget runs no script, so an Output widget runs the one that all views share.
         script = {
             "output_type": "display_data",
             "data": {"text/html": html.script()},
             "metadata": {},
         }
-        strategy, *others = self._controls.values()
-        heading = Line.of(Span("memory on a device, for each data × model mesh", "muted"))
         return [
-            wrapping(*filter(None, [self._shape]), self._devices, self._mesh, strategy),
-            wrapping(*others, self._pin),
-            self._editor.widget,
-            self._problem,
-            widgets.HTML(html.rows([heading])),
-            self._chart.widget,
-            self._diff,
-            self._view,
-            self._code,
-            widgets.Output(outputs=(script,), layout={"height": "0", "overflow": "hidden"}),
+            widgets.HTML(style, layout={"display": "none"}),
+            widgets.Output(outputs=(script,), layout={"display": "none"}),
+            widgets.Label("Working…").add_class("shardviz-working"),
         ]
 
-    def _when_changed(self, control: widgets.Widget, action: Callable[[], None]) -> None:
-        control.observe(lambda _: None if self._syncing else self._attempt(action), "value")
-
-    def _attempt(self, action: Callable[[], None]) -> None:
-        """Runs an action. If it is impossible, says why, and the last good view stays."""
-        try:
-            action()
-            self._problem.value = ""
-        except (ValueError, TypeError) as error:
-            lines = error.problems if isinstance(error, ShardingError) else ()
-            headline = error.heading if isinstance(error, ShardingError) and lines else str(error)
-            more = f" And {len(lines) - _SHOWN_LINES:,} more." if len(lines) > _SHOWN_LINES else ""
-            detail = "".join(f"{line}. " for line in lines[:_SHOWN_LINES]) + more
-            notice = Notice(
-                "error", "", headline, f"{detail} The last good plan is still shown.", ""
-            )
-            self._problem.value = html.rows([notice])
-
-    def _read(self, sizes: dict[str, int] | None = None) -> Settings:
-        sizes = sizes or axis_sizes(self._mesh.value)
-        kept = tuple(o for o in self._settings.overrides if sizes.keys() >= {*sum(o[1], ())})
-        chosen: dict[str, Any] = {name: c.value or None for name, c in self._controls.items()}
-        return Settings(tuple(sizes.items()), overrides=kept, **chosen)
-
-    def _override(self, pattern: str, spec: Spec | None) -> None:
-        settings = self._settings
-        others = tuple(override for override in settings.overrides if override[0] != pattern)
-        overrides = others if spec is None else (*others, (pattern, spec))
-        self._attempt(lambda: self._apply(replace(settings, overrides=overrides)))
-
-    def _reshape(self) -> None:
-        assert self._shape is not None
-        subject, settings = Subject.of_shape(self._shape.value), self._read()
-        rank = len(subject.groups["tensor"][0].shape)
-        kept = tuple(override for override in settings.overrides if len(override[1]) == rank)
-        self._apply(replace(settings, overrides=kept), subject)
-
-    def _toggle_pin(self) -> None:
-        self._pinned = self._snapshot if self._pin.value else None
-        self._pin.description = "unpin" if self._pin.value else "pin to compare"
-        self._draw_diff()
-
-    def _draw_diff(self) -> None:
-        if self._pinned is None:
-            self._diff.value = ""
-        else:
-            before, after = self._pinned, self._snapshot
-            found = changes(before, after)
-            page = diff_page(before, after, found, self._plan.findings, found)
-            self._diff.value = html.fragment(replace(page, title="Since the pinned plan"))
-
-    @collector_paused()
-    def _apply(self, settings: Settings, subject: Subject | None = None) -> None:
-        subject = subject or self._subject
-        snapshot = subject.plan(settings)  # if this raises, nothing has changed
-        self._subject, self._settings, self._snapshot = subject, settings, snapshot
-        self._plan = self._as_layout(snapshot)
-        self._view.value = self._plan.to_html()
-        self._syncing = True
-        if settings.devices not in self._devices.options:
-            self._devices.options = sorted({*_DEVICE_COUNTS, settings.devices})
-        self._devices.value = settings.devices
-        self._mesh.value = ", ".join(f"{name}={size}" for name, size in settings.axes)
-        self._syncing = False
-        self._editor.draw(subject, settings, snapshot)
-        self._chart.draw(subject, settings)
-        self._draw_diff()
-        self._code.value = html.rows(
-            [Line.of(Span(line or " ", "code")) for line in self.code.splitlines()]
+    def _arrange(self) -> list[widgets.Widget]:
+        some, editor, parts = self._controls.some, self._controls.editor, self._html
+        for name in ("view", "diff"):
+            parts[name].add_class("shardviz-live")
+        if self._session.is_one_tensor:
+            top = row(*some("model", "devices", "mesh", "strategy", "dtype", "optimizer", "chip"))
+            shown = parts["view"], parts["diff"], self._meshes.widget, parts["code"]
+            results = widgets.VBox(shown).add_class("shardviz-results")
+            return [top, row(editor, *some("pinned")), parts["problem"], results]
+        top = row(
+            _part("Model", *some("model", "dtype")),
+            _part("Job", *some("kind", "batch", "length", "optimizer", "cache_dtype")),
+            _part("Hardware", *some("chip", "devices"), self._controls.fewest, *some("takes_best")),
         )
+        by_hand = row(*some("mesh", "strategy", "remat", "microbatches"))
+        self._folds = {
+            "hand": _fold("Set the mesh, the strategy or one tensor by hand", by_hand, editor),
+            "diff": _fold("Compare with a pinned plan", *some("pinned"), parts["diff"]),
+            "view": _fold("Where every tensor lies", parts["view"]),
+            "code": _fold("Code for this plan", parts["code"]),
+        }
+        shown = parts["verdict"], self._meshes.widget, parts["charts"], parts["terms"]
+        results = widgets.VBox(shown).add_class("shardviz-results")
+        return [top, parts["problem"], results, *self._folds.values()]
+
+    def _act(self, change: Callable[[State], State]) -> None:
+        self.add_class(_BUSY)
+        try:
+            with collector_paused():
+                state = self._session.settled(change(self._state))
+                self._draw(state, outcome_of(self._session.read(state)))
+        except BaseException:  # such as an interrupt: the controls go back to what is drawn
+            self._draw(self._state, outcome_of(self._session.read(self._state)))
+            raise
+        finally:
+            self.remove_class(_BUSY)
+
+    def _draw(self, state: State, outcome: Outcome | dict[str, Exception]) -> None:
+        refused = {} if isinstance(outcome, Outcome) else outcome
+        parts, offers = dict.fromkeys(("problem", "verdict", "charts", "terms"), ""), Offers()
+        self._controls.draw(self._session.read(state), refused)
+        if isinstance(outcome, Outcome):
+            plan, offers = self._as_layout(outcome.plan), offers_for(outcome)
+            parts |= {"verdict": drawing.verdict(outcome, plan), "terms": drawing.terms(state.kind)}
+            parts["charts"] = drawing.both_charts(outcome)
+            self._outcome, self._plan = outcome, plan
+            self._pinned = (self._pinned or outcome.plan) if state.pinned else None
+        else:
+            parts["problem"] = drawing.refusals(refused)
+            self._pinned = self._pinned if state.pinned else None
+        is_new_kind = state.kind != self._state.kind
+        self._state, self._is_refused = state, bool(refused)
+        for name, value in parts.items():
+            self._html[name].value = value
+        self._meshes.draw(offers)
+        if is_new_kind:
+            self._open_tensors(state)
+        if self._folds and refused.keys() & {"mesh", "strategy", "microbatches", "dims"}:
+            self._folds["hand"].selected_index = 0
+        self._draw_folds()
+        self._draw_still(offers)
+
+    def _open_tensors(self, state: State) -> None:
+        """Without a job, the tensors are what there is to see."""
+        if self._folds:
+            self._folds["view"].selected_index = None if state.kind else 0
+
+    def _draw_folds(self) -> None:
+        """What is folded away is drawn when it is opened."""
+        pinned = self._pinned
+        makers: dict[str, Callable[[], str]] = {
+            "view": self._plan.to_html,
+            "diff": lambda: drawing.difference(pinned, self._outcome) if pinned else "",
+            "code": lambda: drawing.code(self._outcome.code),
+        }
+        for name, make in makers.items():
+            is_open = name not in self._folds or self._folds[name].selected_index == 0
+            self._html[name].value = make() if is_open and not self._is_refused else ""
+
+    def _draw_still(self, offers: Offers) -> None:
+        state, estimate = self._state, self._outcome.plan.estimate
+        heading = [state.model, f"mesh {state.mesh}"]
+        heading += [estimates.described(estimate.job)] if estimate and not self._is_refused else []
+        heading += [f"on {state.chip}"] * bool(state.chip)
+        before, after = (
+            [self._html[name].value for name in names]
+            for names in (("problem", "verdict"), ("charts", "terms", "view"))
+        )
+        body = drawing.still(" · ".join(heading), before, offers, after)
+        self._still_html = f'<div class="shardviz-still {self._token}-still">{body}</div>'
+        if self._is_displayed:
+            self._still.update(self._still_bundle(), raw=True)
+
+    def _still_bundle(self) -> dict[str, str]:
+        return {"text/html": self._still_html, "text/plain": repr(self)}
+
+    def _ipython_display_(self, **_: Any) -> None:
+        self._still.display(self._still_bundle(), raw=True)
+        self._is_displayed = True
+        display_widget(self)
 
     def __repr__(self) -> str:
-        return f"<shardviz explorer of {self._snapshot.title}: it needs a running kernel>"
+        return f"<shardviz explorer of {self._outcome.plan.title}>"

@@ -1,5 +1,7 @@
 """Finds what an example costs a model: from its forward pass if it has one, or else by a guess."""
 
+import math
+import re
 import sys
 from dataclasses import replace
 from typing import Any
@@ -25,6 +27,9 @@ from shardviz._records.jobs import Job, Serving
 from shardviz._records.work import Workload
 
 _COMPUTED_IN = ("bfloat16", "float16", "float32")
+
+
+_POSITIONS = re.compile("pos|wpe|token_type|relative")
 
 
 def work_of(module: Any, reason: str, shapes: Blueprint, job: Job, sample: Any) -> Workload:
@@ -58,9 +63,10 @@ def work_of(module: Any, reason: str, shapes: Blueprint, job: Job, sample: Any) 
             if sample is not None:
                 raise ValueError(
                     f"Can't follow {shapes.snapshot.title} on the shapes of sample= ({cause}). "
-                    "Check the sample, or leave it out to have the work guessed from the weights."
+                    "Check the sample. If its length shows in more than its second dimension, as "
+                    "in a square mask, make it as long as the job's, and give the job no length."
                 ) from error
-            reason = f"it fails on shapes alone ({cause})"
+            reason = f"it fails on its usual input ({cause}), and sample= gave no other"
     tokens = call.tokens if call else job.length or 1
     if followed is None:
         followed = guess(shapes.structure, stands, tokens, ITEMSIZES[dtype], is_serving)
@@ -112,6 +118,10 @@ def _usual_call(module: Any, job: Job, dtype: str) -> SampleCall | None:
     if inputs is None:
         name = "context" if isinstance(job, Serving) else "sequence"
         raise ValueError(f"The job needs the length of a sequence: give it {name}=.")
+    if (job.length or 0) > (most := transformers_passes.most_positions(inner) or math.inf):
+        raise ValueError(
+            f"This model has {most:,} positions, so it can't take {job.length:,} tokens."
+        )
     kwargs = {
         name: jax.ShapeDtypeStruct(shape, "int32" if is_integer else dtype)
         for name, (shape, is_integer) in inputs.items()
@@ -131,12 +141,12 @@ def _left_out(work: Workload, shapes: Blueprint, is_serving: bool) -> list[str]:
     used = {name for instances in work.layers.values() for names in instances for name in names}
     used |= set(work.rest_weights)
     matrices = [t for t in shapes.snapshot.tensors if is_weight(t) and len(t.shape) > 1]
-    idle = [tensor for tensor in matrices if tensor.name not in used]
+    idle = [t for t in matrices if t.name not in used and not _POSITIONS.search(t.name)]
     notes = []
     if sum(t.nbytes for t in idle) > 0.02 * sum(t.nbytes for t in matrices):
         largest = max(idle, key=lambda tensor: tensor.nbytes).name
         count = words.count(len(idle), "weight")
-        notes.append(f"The pass multiplies by all but {count}, such as {largest}.")
+        notes.append(f"No work is counted for {count} that the pass leaves out, such as {largest}.")
     if is_serving and not any(block.cache for block in work.layers):
-        notes.append("The model keeps no cache, so a step is one pass over the whole batch.")
+        notes.append("The model keeps no cache, so the times are for one pass, not for generating.")
     return notes

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from shardviz._analysis.fixes.literals import sizes_code
 from shardviz._plan.planner import Planner, Terms
 from shardviz._records import words
-from shardviz._records.dtypes import dtype_name, is_float
+from shardviz._records.dtypes import dtype_name
 from shardviz._records.jobs import Training
 from shardviz._records.words import quoted
 
@@ -34,6 +34,8 @@ def plan_code(
 
 
 def _set_up(planner: Planner, sizes: Mapping[str, int], terms: Terms) -> list[str]:
+    if planner.is_quantised(terms):
+        return ["# shardviz can't run quantised weights, so there is no set_up for this plan."]
     job, devices = terms.job, words.count(math.prod(sizes.values()), "device")
     body = [f"mesh = sv.Mesh({sizes_code(sizes.items())}, sharder)"]
     dtype = terms.dtype and dtype_name(terms.dtype)
@@ -41,7 +43,7 @@ def _set_up(planner: Planner, sizes: Mapping[str, int], terms: Terms) -> list[st
         body.append(
             f"model = mesh.load_pretrained(checkpoint{f', dtype={quoted(dtype)}' if dtype else ''})"
         )
-    elif dtype and planner.is_torch and is_float(dtype):
+    elif dtype and planner.is_torch:
         body += [
             "for weight in model.parameters():",
             f"    weight.data = weight.data.to(torch.{dtype})",
@@ -58,6 +60,8 @@ def _set_up(planner: Planner, sizes: Mapping[str, int], terms: Terms) -> list[st
         options = f"remat={quoted(job.remat or 'none')}" + ", master_copy=True" * (not is_sgd)
         body.append(f"return mesh.prepare(model.train(), optimizer, {options})")
     else:
+        if getattr(job, "cache_dtype", None):
+            body.append("# Unlike this plan's, a prepared model's cache has the weights' dtype.")
         body.append("return mesh.prepare(model.eval())")
     takes = "model" if planner.name is None else "checkpoint"
     return [

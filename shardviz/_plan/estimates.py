@@ -22,10 +22,18 @@ _WAITS = 0.1
 """From this share of a step, waiting for an axis is what holds a job back."""
 
 
+class Indivisible(ShardingError):
+    """A batch doesn't divide over a mesh."""
+
+
 def estimate(work: Workload, held: Holdings, job: Job, chip: Chip) -> Estimate:
     """With the fastest settings that fit, or else those that need the least memory."""
     require_divisible(job, held)
-    return min(estimates(work, held, job, chip), key=merit)
+    return min(estimates(step_of(work, held, chip), job, chip), key=merit)
+
+
+def step_of(work: Workload, held: Holdings, chip: Chip) -> JobStep:
+    return JobStep(work, held, loads_of(work, held, chip), rates_of(chip, work.itemsize))
 
 
 def merit(estimate: Estimate) -> tuple[bool, float, int]:
@@ -34,10 +42,9 @@ def merit(estimate: Estimate) -> tuple[bool, float, int]:
     return (False, estimate.seconds or 0, 0) if peak <= estimate.capacity else (True, 0, peak)
 
 
-def estimates(work: Workload, held: Holdings, job: Job, chip: Chip) -> Iterator[Estimate]:
+def estimates(step: JobStep, job: Job, chip: Chip) -> Iterator[Estimate]:
     """One for each remat that the job allows, with as few microbatches as fit."""
-    step = JobStep(work, held, loads_of(work, held, chip), rates_of(chip, work.itemsize))
-    examples = job.batch // held.size(held.batch)
+    examples = job.batch // step.held.size(step.held.batch)
     if isinstance(job, Serving):
         yield _serving(step, job, chip, examples)
         return
@@ -53,6 +60,12 @@ def estimates(work: Workload, held: Holdings, job: Job, chip: Chip) -> Iterator[
         time = step.training_time(examples // count, remat, count)
         found = _made(step, replace(job, remat=remat, microbatches=count), chip, memory, time)
         yield replace(found, moments=step.moments(examples // count, remat), chosen=chosen)
+
+
+def least_seconds(step: JobStep, job: Job) -> float:
+    """No remat or microbatch makes a step shorter than this."""
+    examples = job.batch // step.held.size(step.held.batch)
+    return sum(step.training_time(examples, "none", 1).parts.values()) * isinstance(job, Training)
 
 
 @lru_cache(maxsize=256)
@@ -80,7 +93,9 @@ def _made(step: JobStep, job: Job, chip: Chip, memory: dict[str, int], time: Tim
     peak, notes = devices * chip.flops, work.assumptions
     if step.loads.is_cache_copied:
         axis = f"{step.held.tensor[0]}={step.held.size(step.held.tensor)}"
-        notes += (f"The cache's heads don't divide by {axis}, so it is copied along that axis.",)
+        notes += (
+            f"The cache's heads don't divide by {axis}, so shardviz copies it along that axis.",
+        )
     if not is_rented(chip, devices):
         notes += (f"{devices:,} × {chip.name} is no size that is rented: see docs/chips.md.",)
     phase = "training" if isinstance(job, Training) else "next token" if "cache" in memory else ""
@@ -127,4 +142,4 @@ def require_divisible(job: Job, held: Holdings) -> None:
     if job.batch % replicas == 0:
         fewer = words.some([str(n) for n in divisors(job.batch // replicas)], 8)
         advice += f", or one of these numbers of microbatches: {fewer}"
-    raise ShardingError(f"A batch of {job.batch:,} doesn't divide {' and '.join(among)}. {advice}.")
+    raise Indivisible(f"A batch of {job.batch:,} doesn't divide {' and '.join(among)}. {advice}.")

@@ -10,15 +10,11 @@ Sizes = dict[str, int]
 
 def factorisations(sizes: Mapping[str, int]) -> list[Sizes]:
     """Each data × model mesh of as many devices, under the axis names that `sizes` uses."""
-    uses, devices = (
-        {"fsdp": "data", "tensor": "model"} | axis_uses(sizes),
-        math.prod(sizes.values()),
-    )
-    return [
-        {uses["fsdp"]: devices // model, uses["tensor"]: model}
-        for model in range(1, devices + 1)
-        if devices % model == 0
-    ]
+    uses, devices = axis_uses(sizes), math.prod(sizes.values())
+    first = uses.get("fsdp", "data")
+    others = [axis for axis in sizes if axis != first]
+    second = uses.get("tensor", others[0] if len(others) == 1 and len(uses) == 1 else "model")
+    return [{first: devices // n, second: n} for n in range(1, devices + 1) if devices % n == 0]
 
 
 def resized(sizes: Mapping[str, int], devices: int) -> Sizes:

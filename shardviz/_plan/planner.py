@@ -15,10 +15,26 @@ from shardviz._plan.layouts import lay_out
 from shardviz._plan.searching import Searcher
 from shardviz._read.members import is_torch_module
 from shardviz._records.chips import CHIPS, chip_of
+from shardviz._records.dtypes import bits_of
 from shardviz._records.jobs import Job, Serving, Training, checked_job
+from shardviz._records.mesh_sizes import is_batch_axis
 from shardviz._records.snapshot import Snapshot
 from shardviz._records.work import Workload
 from shardviz._sharders.asking import Sharder
+
+_USUAL_LENGTH = 4096
+_QUANTISED = (
+    "The weights count as quantised, as a serving engine holds them. shardviz itself runs only "
+    'dequantised ones: for those, pass dtype="bf16".'
+)
+_HEADLESS = (
+    "The config names no architectures, so the model was built without an output head, and no "
+    "logits are counted."
+)
+_NO_TENSOR_AXIS = (
+    "Every axis is taken to split the batch. For tensor parallelism, call an axis model, tensor or "
+    "tp, or name it in a ParallelSharder."
+)
 
 
 class Terms(NamedTuple):
@@ -46,6 +62,7 @@ class Planner:
         self._model, self._sample, self._shapes = model, sample, blueprint(model)
         self.shapes = lru_cache(maxsize=4)(self._shapes.cast)
         self._work = lru_cache(maxsize=16)(self._read_work)
+        self._meshes: Any = lru_cache(maxsize=4)(lambda _: {})
         self._searcher = lru_cache(maxsize=4)(self._new_searcher)
 
     @property
@@ -65,9 +82,31 @@ class Planner:
     def _module(self) -> tuple[Any, str]:
         return followed_module(self._model)
 
+    @property
+    def usual_length(self) -> int | None:
+        """Of a sequence, for a first job. A sample or an image has its own."""
+        module = self._module[0]
+        if self.has_sample or getattr(module, "main_input_name", "") == "pixel_values":
+            return None
+        most = getattr(getattr(module, "config", None), "max_position_embeddings", None)
+        return most if type(most) is int and 0 < most <= _USUAL_LENGTH // 4 else _USUAL_LENGTH
+
     def _read_work(self, dtype: Any, job: Job) -> Workload:
         shapes: Blueprint = self.shapes(dtype)
-        return work_of(*self._module, shapes, job, self._sample)
+        work = work_of(*self._module, shapes, job, self._sample)
+        notes = [_QUANTISED] * self.is_quantised(Terms(dtype, job=job))
+        if (
+            is_description(self._model)
+            and type(self._module[0]).__name__.endswith("Model")
+            and not hasattr(self._module[0], "lm_head")
+        ):
+            notes += [_HEADLESS] * (not getattr(self._module[0].config, "architectures", None))
+        return replace(work, assumptions=(*work.assumptions, *notes))
+
+    def is_quantised(self, terms: Terms) -> bool:
+        shapes: Blueprint = self.shapes(terms.dtype)
+        is_narrow = terms.dtype is not None and bits_of(terms.dtype) < 16
+        return is_narrow or (bool(shapes.quantised) and isinstance(terms.job, Serving))
 
     def work(self, terms: Terms) -> Workload:
         assert terms.job is not None
@@ -76,7 +115,8 @@ class Planner:
     def _new_searcher(self, terms: Terms) -> Searcher:
         assert terms.job is not None
         model, chip = self.shapes(terms.dtype), chip_of(terms.chip)
-        return Searcher(model, self.work(terms), terms.job, chip, terms.optimizer)
+        known = self._meshes(terms._replace(job=type(terms.job)(1, terms.job.length)))
+        return Searcher(model, self.work(terms), terms.job, chip, terms.optimizer, known)
 
     def searcher(self, terms: Terms) -> Searcher:
         return self._searcher(terms.checked())
@@ -86,7 +126,10 @@ class Planner:
         plan = lay_out(self.shapes(terms.dtype), sizes, sharder, terms.optimizer, terms.chip)
         if terms.job is None or plan.chip is None:
             return plan
-        found = estimate(self.work(terms), holdings_of(plan, sharder), terms.job, plan.chip)
+        held = holdings_of(plan, sharder)
+        found = estimate(self.work(terms), held, terms.job, plan.chip)
+        if not held.tensor and any(n > 1 and not is_batch_axis(axis) for axis, n in sizes.items()):
+            found = replace(found, assumptions=(*found.assumptions, _NO_TENSOR_AXIS))
         if not found.fits:
             found = replace(found, remedy=self._remedy(terms, math.prod(sizes.values())))
         return replace(plan, estimate=found)

@@ -4,13 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from shardviz._model.blueprints import Blueprint, is_weight
 from shardviz._model.roles import Role
-from shardviz._plan.estimates import divisors, estimates, merit
+from shardviz._plan.estimates import divisors, estimates, least_seconds, merit, step_of
 from shardviz._plan.holdings import Holdings, Weight, axes_of
+from shardviz._plan.steps import JobStep
 from shardviz._plan.training_state import state_itemsizes, trained_weights
 from shardviz._records.chips import Chip
 from shardviz._records.estimate import Estimate, Option
@@ -50,8 +51,16 @@ class Candidate(NamedTuple):
 
 class Searcher:
     def __init__(
-        self, model: Blueprint, work: Workload, job: Job, chip: Chip, optimizer: object
+        self,
+        model: Blueprint,
+        work: Workload,
+        job: Job,
+        chip: Chip,
+        optimizer: object,
+        known: dict[Hashable, JobStep] | None = None,
     ) -> None:
+        """`known` keeps each mesh's loads, for searches that differ only in their batches."""
+        self._steps = {} if known is None else known
         self._model, self.job, self.chip, self._optimizer = model, job, chip, optimizer
         self._is_training = isinstance(job, Training)
         if self._is_training:
@@ -61,7 +70,9 @@ class Searcher:
         first_of = {t.name: firsts.setdefault(self._sort_of(t), t).name for t in snapshot.tensors}
         counts = Counter(first_of.values())
         self._sorts = [(tensor, counts[tensor.name]) for tensor in firsts.values()]
+        self._planned = {t.name: replace(t, abstract=True) for t in firsts.values()}
         self._work = work.renamed(first_of)
+        self.first = cache(self._first)
         self._rankings: dict[int, list[Candidate]] = {}
 
     def _sort_of(self, tensor: TensorLayout) -> Hashable:
@@ -134,7 +145,8 @@ class Searcher:
 
         for tensor, count in self._sorts:
             own = spec, elements = placed(tensor, tensor.kind)
-            parts["weights"] += count * replace(tensor, abstract=True).nbytes_of(elements)
+            planned = self._planned[tensor.name]
+            parts["weights"] += count * planned.nbytes_of(elements)
             gradient, state = None, axes_of(spec)
             if self._is_trained(tensor):
                 of_gradient = placed(tensor, "gradient") if strategy.zero == 2 else own
@@ -143,29 +155,47 @@ class Searcher:
                 parts["gradients"] += count * tensor.itemsize * of_gradient[1]
                 for part, itemsize in state_itemsizes(self._optimizer, tensor.itemsize).items():
                     parts[part] += count * itemsize * of_state[1]
-            weights[tensor.name] = Weight(tensor.shape, tensor.nbytes, spec, gradient, state)
+            weights[tensor.name] = Weight(tensor.shape, planned.nbytes, spec, gradient, state)
             counts[weights[tensor.name]] += count
         batch = tuple(axis for axis in sizes if axis != strategy.tensor)
         tensor_axis = tuple(axis for axis in sizes if axis == strategy.tensor)
         return Holdings(sizes, batch, tensor_axis, weights, counts, parts)
 
+    def _step(self, sizes: dict[str, int], strategy: Strategy) -> JobStep:
+        key = *sizes.items(), strategy
+        if key not in self._steps:
+            self._steps[key] = step_of(self._work, self._holdings(sizes, strategy), self.chip)
+        return self._steps[key]
+
+    def _hopeful(self, devices: int) -> list[tuple[dict[str, int], Strategy]]:
+        meshes = [(self._least_nbytes(*mesh), mesh) for mesh in self._meshes(devices)]
+        most = max(self.chip.memory, _NEAR * min((nbytes for nbytes, _ in meshes), default=0))
+        return [mesh for nbytes, mesh in meshes if nbytes <= most]
+
+    def _scored(self, sizes: dict[str, int], strategy: Strategy) -> list[Candidate]:
+        found = estimates(self._step(sizes, strategy), self.job, self.chip)
+        return [Candidate(sizes, strategy, estimate) for estimate in found]
+
+    def _first(self, devices: int) -> Candidate | None:
+        """The first of `ranked`, without scoring the meshes that can't beat one that fits."""
+        best = None
+        for mesh in self._hopeful(devices):
+            pace = best and best.estimate.fits and best.estimate.seconds
+            if not (pace and least_seconds(self._step(*mesh), self.job) >= pace):
+                rivals = [*filter(None, [best]), *self._scored(*mesh)]
+                best = min(rivals, key=lambda each: merit(each.estimate))
+        return best
+
     def ranked(self, devices: int) -> list[Candidate]:
         """Those that fit, the fastest first, and then the others, the nearest first."""
         if devices not in self._rankings:
-            meshes = [(self._least_nbytes(*mesh), *mesh) for mesh in self._meshes(devices)]
-            least = min((nbytes for nbytes, *_ in meshes), default=0)
-            found = [
-                Candidate(sizes, strategy, estimate)
-                for nbytes, sizes, strategy in meshes
-                if nbytes <= max(self.chip.memory, _NEAR * least)
-                for held in [self._holdings(sizes, strategy)]
-                for estimate in estimates(self._work, held, self.job, self.chip)
-            ]
+            found = [each for mesh in self._hopeful(devices) for each in self._scored(*mesh)]
             self._rankings[devices] = sorted(found, key=lambda each: merit(each.estimate))
         return self._rankings[devices]
 
     def best(self, devices: int) -> Candidate | None:
-        return next((each for each in self.ranked(devices)[:1] if each.estimate.fits), None)
+        first = self.first(devices)
+        return first if first and first.estimate.fits else None
 
     @cached_property
     def counts(self) -> list[int]:

@@ -57,7 +57,7 @@ def prepare(
         raise TypeError(f"prepare takes a torch optimizer second, not {type(optimizer).__name__}.")
     if master_copy and type(optimizer) not in RULES:
         raise ValueError(
-            f"master_copy=True takes SGD, Adam or AdamW, not {type(optimizer).__name__}."
+            "master_copy=True needs an optimizer too, and that must be SGD, Adam or AdamW."
         )
     if mesh.explicit_axes:
         raise ValueError(

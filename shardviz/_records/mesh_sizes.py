@@ -1,5 +1,6 @@
 """Meshes that are given as axis sizes, in code or as people type them."""
 
+import ast
 import math
 import operator
 import re
@@ -8,7 +9,9 @@ from typing import Any
 
 from shardviz._records.placement import MAX_DEVICES, MAX_RANK
 
-_AXIS = re.compile(r"""["']?([^\W\d][\w-]*)["']?\s*[=:]\s*([0-9]{1,18})""")
+_AXIS = re.compile(
+    r"""("(?:[^"\\]|\\.)+"|'(?:[^'\\]|\\.)+'|[^\W\d][\w-]*)\s*[=:]\s*([0-9]{1,18})"""
+)
 _SEPARATOR = re.compile(r"\s*[,;×*]\s*|\s+x\s+(?![=:\s])|\s+|$", re.IGNORECASE)
 _USES = {"model": "tensor", "tensor": "tensor", "tp": "tensor", "expert": "expert", "ep": "expert"}
 _FOR_FSDP = ("fsdp", "dp_shard", "shard", "data", "dp", "batch")
@@ -43,10 +46,26 @@ def _parse(text: str) -> dict[str, int]:
         separator = axis and _SEPARATOR.match(rest, axis.end())
         if not axis or not separator:
             raise ValueError(f"Can't read the mesh {text!r:.80}. Write it as data=32,model=8.")
-        if axis[1] in sizes:
-            raise ValueError(f"The mesh {text!r:.80} names the axis {axis[1]!r} twice.")
-        sizes[axis[1]], rest = int(axis[2]), rest[separator.end() :]
+        name = _unquoted(axis[1])
+        if name in sizes:
+            raise ValueError(f"The mesh {text!r:.80} names the axis {name!r} twice.")
+        sizes[name], rest = int(axis[2]), rest[separator.end() :]
     return sizes
+
+
+def _unquoted(name: str) -> str:
+    if name[0] not in "\"'":
+        return name
+    try:
+        return ast.literal_eval(name)
+    except SyntaxError:
+        raise ValueError(f"Can't read the name of the axis {name:.80}.") from None
+
+
+def is_batch_axis(axis: str) -> bool:
+    """Whether its name says that it splits the batch."""
+    name = axis.lower()
+    return name in _FOR_FSDP or _USES.get(name) == "expert" or bool(_FOR_COPIES.search(axis))
 
 
 def axis_uses(sizes: Mapping[str, int]) -> dict[str, str]:

@@ -149,6 +149,8 @@ class ParallelSharder:
 
 def activation_split(sharder: object, sizes: Mapping[str, int]) -> tuple[tuple[str, ...], ...]:
     """The axes that split a batch, and the one that splits heads and features, if there is one."""
+    while callable(default := getattr(sharder, "default", None)):  # past a RuleSharder
+        sharder = default
     is_told = isinstance(sharder, ParallelSharder)
     tensor = sharder.tensor if is_told else axis_uses(sizes).get("tensor")  # type: ignore[attr-defined]
     return tuple(a for a in sizes if a != tensor), tuple(a for a in sizes if a == tensor)

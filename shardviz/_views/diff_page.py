@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from shardviz._analysis.changes import Change
 from shardviz._analysis.folding import Fold, fold
-from shardviz._analysis.memory import memory_of
+from shardviz._analysis.memory import memory_of, part_of
 from shardviz._records import words
 from shardviz._records.finding import Finding
 from shardviz._records.snapshot import Snapshot
@@ -16,7 +16,19 @@ from shardviz._views.layout_page import tensor_facts
 from shardviz._views.legend import Legend
 from shardviz._views.memory_map import memory_map
 from shardviz._views.notices import marks, notices
-from shardviz._views.page import Beside, Block, Column, Line, Page, Row, Span, Stack, Table, muted
+from shardviz._views.page import (
+    Beside,
+    Block,
+    Column,
+    Group,
+    Line,
+    Page,
+    Row,
+    Span,
+    Stack,
+    Table,
+    muted,
+)
 from shardviz._views.rows import grouped_rows, left_out_by_match, shape_line
 
 _COLUMNS = (
@@ -35,6 +47,7 @@ def diff_page(
     findings: Sequence[Finding],
     shown: Sequence[Change],
     caveat: str = "",
+    is_judged: bool = True,
 ) -> Page:
     """Only the changes that are `shown` get rows, and the verdict is for all."""
     title = after.title if after.title == before.title else f"{before.title} → {after.title}"
@@ -54,11 +67,10 @@ def diff_page(
     was, now = memory_of(before), memory_of(after)
     counts = [f"{count:,} {kind}" for kind, count in Counter(c.kind for c in changes).items()]
     counts.append(f"fullest device {words.size(was.fullest)} → {words.size(now.fullest)}")
-    top: Block = Beside((memory_map(meshes, now, legend, was), notices(findings)))
+    tick = "no problems found" * (is_judged and after.chip is None)  # a job may be unchecked
+    top: Block = Beside((memory_map(meshes, now, legend, was), notices(findings, tick)))
     if compared:
         top, counts = Stack((*compared, notices(findings, ""))), counts[:-1]
-    elif after.chip:  # no tick for a job that is unchecked
-        top = Beside((memory_map(meshes, now, legend, was), notices(findings, "")))
     left_out = left_out_by_match(len(shown), len(changes), "change")
     return Page(
         title, tuple(counts), (*caveats, top, *left_out, *change_table(shown, findings, legend))
@@ -103,8 +115,26 @@ def change_table(
             open=len(changes) == 1,
         )
 
-    sections = fold(changes, likeness)
-    groups, notes = grouped_rows(sections, row, lambda each: (abs(_growth(each)),))
+    def importance(each: Fold[Change]) -> tuple[int]:
+        return (abs(_growth(each)),)
+
+    def summed_up(part: str, own: list[Change]) -> Group:
+        """A plan's gradients and state move with its weights, so each kind gets one row."""
+        growth = sum(_growth(each) for section in fold(own, likeness) for each in section.folds)
+        cells = Line.of(Span(part, "strong")), *map(Line.of, ("", "", f"×{len(own):,}"))
+        return Group(None, (Row((*cells, Line.of(words.change(growth))), weight=abs(growth)),))
+
+    by_part: dict[str, list[Change]] = {"weights": []}
+    for change in changes:
+        tensor = change.after or change.before
+        by_part.setdefault(part_of(tensor) if tensor and tensor.abstract else "weights", []).append(
+            change
+        )
+    weights = by_part.pop("weights")
+    if not weights:
+        weights, by_part = list(changes), {}
+    groups, notes = grouped_rows(fold(weights, likeness), row, importance)
+    groups += tuple(summed_up(*each) for each in by_part.items())
     return [Table(_COLUMNS, groups, controls=len(changes) > 1, meshes=legend.meshes), *notes]
 
 

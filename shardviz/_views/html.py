@@ -52,21 +52,25 @@ def script() -> str:
 
 
 def fragment(page: Page) -> str:
-    summary = " · ".join(f"<span>{_escape(part)}</span>" for part in page.summary)
+    summary = " · ".join(f"<span>{escape(part)}</span>" for part in page.summary)
     return (
         # An untrusted notebook strips the data attribute, as it does the controls' own.
         f'<div class="shardviz" data-trusted>'
         f"<style>{asset('view.css')}</style>"
-        f'<div class="sv-header"><b>{_escape(page.title)}</b> {summary}</div>\n'
+        f'<div class="sv-header"><b>{escape(page.title)}</b> {summary}</div>\n'
         f"{_blocks(page.blocks)}{script()}</div>"
     )
 
 
-def rows(blocks: Sequence[Block], pixels: int | None = None) -> str:
+def rows(blocks: Sequence[Block]) -> str:
     """Blocks, one a line, for a widget that stands beside a view and shares its style sheet."""
-    height = f";height:{pixels}px;line-height:{pixels}px;overflow:hidden" if pixels else ""
-    lines = "".join(f'<div style="margin:0{height}">{_block(block)}</div>' for block in blocks)
-    return f'<div class="shardviz">{lines}</div>'
+    return f'<div class="shardviz sv-bare">{_blocks(tuple(blocks))}</div>'
+
+
+def columns(blocks: Sequence[Block]) -> str:
+    """Like `rows`, for one row of the explorer's ranking."""
+    cells = "".join(f"<div>{_block(block)}</div>" for block in blocks)
+    return f'<div class="shardviz sv-bare"><div class="sv-columns">{cells}</div></div>'
 
 
 def document(page: Page) -> str:
@@ -74,12 +78,12 @@ def document(page: Page) -> str:
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
         '<meta name="color-scheme" content="light dark"><link rel="icon" href="data:,">'
-        f"<title>{_escape(page.title)}</title></head>\n"
+        f"<title>{escape(page.title)}</title></head>\n"
         f'<body style="margin:20px">{fragment(page)}</body></html>\n'
     )
 
 
-def _escape(text: str) -> str:
+def escape(text: str) -> str:
     escaped = html.escape(printable(text))
     # JupyterLab typesets what lies between two dollar signs or \( \), unless markup parts them.
     return re.sub(r"[$\\]", r"<span>\g<0></span>", escaped)
@@ -127,7 +131,7 @@ def _line(line: Line) -> str:
 
 
 def _span(span: Span) -> str:
-    text = _escape(span.text)
+    text = escape(span.text)
     if not span.style:
         return f"<span>{text}</span>"
     if span.style == "code" and len(span.text) > _LONG_NAME:
@@ -137,22 +141,22 @@ def _span(span: Span) -> str:
 
 
 def _notice(notice: Notice) -> str:
-    body = f"<b>{_escape(notice.headline)}</b> {_escape(notice.detail)}"
+    body = f"<b>{escape(notice.headline)}</b> {escape(notice.detail)}"
     if notice.code:
         body += f' <small class="sv-muted">{notice.severity}: {notice.code}</small>'
     if notice.fix:
         body += '<br><span class="sv-muted">Fix</span> '
-        body += f'<code class="sv-fix">{_escape(notice.fix)}</code>'
+        body += f'<code class="sv-fix">{escape(notice.fix)}</code>'
     return f'<div class="sv-notice sv-is-{notice.severity}">{body}</div>'
 
 
 def _verdict(verdict: Verdict) -> str:
     figures = "".join(
-        f"<div><b>{_escape(figure)}</b> <small>{_escape(meaning)}</small></div>"
+        f"<div><b>{escape(figure)}</b> <small>{escape(meaning)}</small></div>"
         for figure, meaning in verdict.figures
     )
     tone = "good" if verdict.is_good else "bad"
-    remark = f"<div>{_escape(verdict.remark)}</div>"
+    remark = f"<div>{escape(verdict.remark)}</div>"
     return f'<div class="sv-verdict sv-is-{tone}">{figures}{remark}</div>'
 
 
@@ -164,7 +168,7 @@ def _bar(bar: Bar) -> str:
     parts += f'<u style="left:{100 * bar.limit:.1f}%"></u>' if bar.limit else ""
     track = f'<span style="width:{bar.width}px">{parts}</span>'
     classes = "sv-bar" + " sv-wide" * (bar.width > _NARROW_BAR)
-    return f'<span class="{classes}">{track}{_escape(bar.text)}</span>'
+    return f'<span class="{classes}">{track}{escape(bar.text)}</span>'
 
 
 def _chart(chart: Timeline) -> str:
@@ -173,13 +177,13 @@ def _chart(chart: Timeline) -> str:
         for share, color in chart.columns
     )
     columns += f'<u style="bottom:{100 * chart.limit:.1f}%"></u>' if chart.limit else ""
-    top = f'<small class="sv-muted">{_escape(chart.top)}</small>'
+    top = f'<small class="sv-muted">{escape(chart.top)}</small>'
     return f'<div class="sv-chart"><span>{columns}</span>{top}</div>{_block(chart.legend)}'
 
 
 def _grid(grid: Grid) -> str:
     def label(role: str, text: str) -> str:
-        return f'<div class="sv-{role}">{_escape(text)}</div>' if text else ""
+        return f'<div class="sv-{role}">{escape(text)}</div>' if text else ""
 
     panels = "".join(_panel(panel, grid) for panel in grid.panels)
     heat = _attribute("style", grid.heat and f"--sv-heat:{grid.heat}")
@@ -200,7 +204,7 @@ def _json(attribute: str, value: object) -> str:
 
 
 def _panel(panel: Panel, grid: Grid) -> str:
-    caption = f"<caption>{_escape(panel.caption)}</caption>" if panel.caption else ""
+    caption = f"<caption>{escape(panel.caption)}</caption>" if panel.caption else ""
     is_map = grid.size in ("cards", "dots")
     rows = "".join(
         "<tr>"
@@ -222,9 +226,9 @@ def _cell(cell: Cell, focusable: bool) -> str:
         style += f";background-image:repeating-linear-gradient(135deg,{stops})"
     if cell.accent:
         style += f";border-top:5px solid {cell.accent}"
-    body = _escape(cell.label)
+    body = escape(cell.label)
     if cell.caption:
-        body = "<br>".join([f"<b>{body}</b>", *map(_escape, cell.caption.splitlines())])
+        body = "<br>".join([f"<b>{body}</b>", *map(escape, cell.caption.splitlines())])
     return (
         f'<td style="{style}"{_attribute("class", "sv-hollow" * cell.hollow)}'
         f"{_attribute('data-devices', cell.slots)}{_attribute('title', cell.tooltip)}"
@@ -233,7 +237,7 @@ def _cell(cell: Cell, focusable: bool) -> str:
 
 
 def _table(table: Table) -> str:
-    head = "".join(f"<th{_align(c)}>{_escape(c.title)}</th>" for c in table.columns)
+    head = "".join(f"<th{_align(c)}>{escape(c.title)}</th>" for c in table.columns)
     meshes = [(list(mesh.sizes.values()), words.runs(mesh.ids)) for mesh in table.meshes]
     classes = "sv-table" + " sv-compact" * table.compact
     parts = [
@@ -259,7 +263,7 @@ def _align(column: Column) -> str:
 def _row(row: Row, table: Table, group: Group) -> str:
     bodies = [_block(cell) for cell in row.cells]
     if row.prefix:
-        bodies[0] = f'<code class="sv-prefix">{_escape(row.prefix)}</code>{bodies[0]}'
+        bodies[0] = f'<code class="sv-prefix">{escape(row.prefix)}</code>{bodies[0]}'
     cells = "".join(
         f"<td{_align(column)}>{body}</td>"
         for column, body in zip(table.columns, bodies, strict=True)

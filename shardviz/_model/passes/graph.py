@@ -54,6 +54,10 @@ class Graph:
         self.rest = self.current = Layer("")
         self.layers: list[Layer] = []
 
+    def has_gradients(self) -> bool:
+        """Whether the op that is being recorded passes any."""
+        return True
+
     def enter(self, name: str) -> Layer:
         self.current = Layer(name)
         self.layers.append(self.current)
@@ -65,7 +69,9 @@ class Graph:
     def _made(self, op: Op, is_float: bool = True) -> Value:
         value = op.output
         value.is_batched = any(each.is_batched for each in op.inputs)
-        value.needs_grad = is_float and any(each.needs_grad for each in op.inputs)
+        value.needs_grad = (
+            is_float and self.has_gradients() and any(each.needs_grad for each in op.inputs)
+        )
         if value.is_batched:
             value.made_by = op
             op.needs = [each for each in op.needs if each.is_batched and value.needs_grad]

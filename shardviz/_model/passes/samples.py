@@ -56,6 +56,10 @@ def call_like(sample: Any, length: int | None, dtype: str, is_serving: bool) -> 
     main = max(tensors, key=lambda x: len(x.shape))
     is_tokens = len(main.shape) == 2 and not is_float(dtype_name(main.dtype))
     own = main.shape[1] if is_tokens or len(main.shape) == 3 else None
+    if length and not own and len(main.shape) < 3:
+        raise ValueError(
+            f"A sample of shape {tuple(main.shape)} has no positions. Give the job no length."
+        )
 
     def resized(x: Any) -> Any:
         if not is_tensor(x):

@@ -137,7 +137,10 @@ class _Summary:
         (x, weight), features = op.inputs, self.split(op.output)
         assert isinstance(features, Features)
         flops, read, written = (n / self._examples for n in (op.flops, x.nbytes, op.output.nbytes))
-        gradients = x.needs_grad, weight.needs_grad
+        gradients = (
+            x.needs_grad and op.output.needs_grad,
+            weight.needs_grad and op.output.needs_grad,
+        )
         return Product(
             features, flops, source, self.split(x), read, written, *gradients, remats, op.choices
         )

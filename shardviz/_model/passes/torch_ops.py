@@ -11,9 +11,10 @@ from torch.utils.flop_counter import flop_registry
 
 from shardviz._compat import transformers_experts
 from shardviz._compat.torch_fakes import flattened, memory_of
+from shardviz._compat.torch_modes import is_in_custom_forward
 from shardviz._model.passes.graph import ExpertSizes, Graph, Rule, Value
 
-_MOST_OPS = 20_000
+_MOST_OPS = 8_000
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(("add", "sub", "rsub", "neg", "sum", "mean", "cat", "stack"), "linear"),
     **dict.fromkeys(("_to_copy", "clone", "copy", "constant_pad_nd", "repeat", "roll"), "linear"),
@@ -30,6 +31,9 @@ class TorchGraph(Graph):
         super().__init__()
         self._values: dict[int, tuple[torch.Tensor, Value]] = {}
         self._count = 0
+
+    def has_gradients(self) -> bool:
+        return torch.is_grad_enabled() or is_in_custom_forward()
 
     def bind(self, tensor: torch.Tensor, value: Value) -> torch.Tensor:
         base = self._values.get(memory_of(tensor), (tensor,))[0]
@@ -78,8 +82,13 @@ class TorchGraph(Graph):
             return self.product(x, weight, [0 if args[6] else 1], output.nbytes, flops)
         if "rnn" in name:
             rows = math.prod(batched[0].shape[:-1])
-            flops = 2 * rows * sum(each.numel() for each in weights)
-            return self.product(x, weight, [1], output.nbytes, flops)
+            gates = [
+                self.product(
+                    x, self.value(w), [1], rows * len(w) * w.itemsize, 2 * rows * w.numel()
+                )
+                for w in weights
+            ]
+            return self.elementwise("activation", gates, output.nbytes)
         return None
 
     def _matmul(self, a: Any, b: Any, output: torch.Tensor, is_routed: bool) -> Value:

@@ -22,6 +22,12 @@ _WRITTEN_OUT = (
 )
 
 
+_BATCH_SECOND = (
+    "A layer has batch_first=False, but the input's first dimension is taken for the examples. "
+    "Unless the model transposes it, the estimate is wrong."
+)
+
+
 def follow(model: torch.nn.Module, stands: Mapping[str, Stand], call: SampleCall) -> Pass:
     graph, own = TorchGraph(), leaves(model)
     ours = (vars(module).get("forward") for module in model.modules())
@@ -32,6 +38,7 @@ def follow(model: torch.nn.Module, stands: Mapping[str, Stand], call: SampleCall
             if isinstance(leaf.value, torch.Tensor) and id(leaf.value) not in memo:
                 memo[id(leaf.value)] = _weight(graph, leaf, stands.get(leaf.name))
         twin = copy.deepcopy(model, memo).train(not call.is_serving)
+        transformers_passes.drop_nothing_at_random(twin)
         is_written_out = _hand_over(twin, graph, call.is_serving)
         args, kwargs = _inputs(graph, call)
         if inner := transformers_passes.inner_model(twin):
@@ -40,10 +47,11 @@ def follow(model: torch.nn.Module, stands: Mapping[str, Stand], call: SampleCall
             result = twin(*args, **kwargs)
     tensors = (each for each in flattened(result) if isinstance(each, torch.Tensor))
     results = [graph.value(tensor) for tensor in tensors if tensor.is_floating_point()]
+    is_turned = any(getattr(module, "batch_first", True) is False for module in model.modules())
     return Pass(
         graph,
         results,
-        (_WRITTEN_OUT,) * is_written_out,
+        (_WRITTEN_OUT,) * is_written_out + (_BATCH_SECOND,) * is_turned,
         bool(prepared),
         kwargs.get("logits_to_keep") == 1,
     )
