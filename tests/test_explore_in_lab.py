@@ -30,7 +30,7 @@ def test_choosing_a_mesh_and_opening_the_notebook_without_a_kernel(jupyterlab, b
     batch.press("Enter")
     expect(live.get_by_text("Nothing is planned")).to_be_visible()
     expect(verdict).to_have_count(0)
-    expect(batch).to_have_css("outline-style", "solid")
+    expect(batch).to_have_css("box-shadow", "rgb(217, 69, 58) 0px 0px 0px 2px")
     batch.fill("1,024")
     batch.press("Enter")
     expect(verdict).to_contain_text("Fits", **SOON)

@@ -81,6 +81,8 @@ def opened():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plt, "show", plt.close)
         yield open_notebook
+    if "torch.distributed" in sys.modules and sys.modules["torch.distributed"].is_initialized():
+        sys.modules["torch.distributed"].destroy_process_group()
     if not torchao and sys.modules.get("torchao", True) is None:
         del sys.modules["torchao"]
 
@@ -351,6 +353,23 @@ def test_recomputation_is_a_good_part_of_the_work(nb):
     assert 0.2 < 1 - nb.run(flops) / with_remat < 0.4
 
 
+@pytest.mark.sweep
+@exercise("08", "Make the mesh")
+def test_a_wider_tensor_dimension_cuts_heads(nb):
+    nb.run(nb.cells[nb.index("(16, 4)")].replace("(16, 4)", nb.quote("(8, 8)")))
+    assert [f.code for f in sv.layout(nb.sharded("mlp")).findings] == ["split-heads"]
+
+
+@pytest.mark.sweep
+@exercise("08", "See what a new layer")
+def test_a_new_layer_is_plain(nb):
+    nb.run('mended = sharded("mlp")')
+    nb.run(nb.quote("mended.lm_head = torch.nn.Linear(512, 4096)"))
+    assert [(f.code, f.names) for f in sv.layout(nb.mended).findings] == [
+        ("replicated", ("lm_head.weight",))
+    ]
+
+
 OTHER_SIZES = {
     "00": {"hidden_size=128": "hidden_size=256", "vocab_size=4096": "vocab_size=1000"},
     "01": {"hidden_size=128": "hidden_size=192", "heads=8": "heads=12", "layers=4": "layers=2"},
@@ -360,8 +379,9 @@ OTHER_SIZES = {
     "05": {"llama-3.1-70b": "qwen3-32b"},
     "06": {'"hidden_size": 384': '"hidden_size": 768', '"vocab_size": 512': '"vocab_size": 2048'},
     "07": {'"intermediate_size": 256': '"intermediate_size": 512'},
+    "08": {'"hidden_size": 512': '"hidden_size": 256'},
 }
-ON_DEVICES = [number for number in NOTEBOOKS if number != "05"]
+ON_DEVICES = [number for number in NOTEBOOKS if number not in ("05", "08")]
 
 
 def run_afresh(cells, **variables):

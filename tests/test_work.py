@@ -243,7 +243,11 @@ def test_no_grad_saves_the_backward_pass():
 
 
 def test_a_recurrent_layer_keeps_its_gates():
-    found = estimate(nn.LSTM(64, 64), sv.Training(4, 16, "none"), sample=torch.ones(1, 2, 64))
+    class Tagger(nn.LSTM):
+        def forward(self, x):
+            return super().forward(x)[0] @ self.weight_hh_l0[:4].T
+
+    found = estimate(Tagger(64, 64), sv.Training(4, 16, "none"), sample=torch.ones(1, 2, 64))
     assert found.memory["activations"] >= 5 * 4 * 16 * 64 * 4
     assert "batch_first=False" in found.assumptions[0]
 

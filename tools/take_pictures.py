@@ -20,7 +20,7 @@ PICTURES = {
     "show": ("sv.show(model)", 690),
     "explore": (
         'sv.explore("llama-3.1-70b", "data=64, model=4", chip="v5e", job=sv.Training(512, 8192))',
-        1010,
+        868,
     ),
 }
 

@@ -42,6 +42,8 @@ def changes(before: Snapshot, after: Snapshot) -> list[Change]:
 def _difference(old: TensorLayout, new: TensorLayout) -> str:
     if old.shape != new.shape:
         return "reshaped"
-    if not (old.placement.lies_as(new.placement) and old.cuts == new.cuts):
+    if not (
+        old.placement.lies_as(new.placement) and (old.cuts, old.strides) == (new.cuts, new.strides)
+    ):
         return "moved"
     return "cast" if old.dtype != new.dtype else ""

@@ -12,6 +12,7 @@ from shardviz._records.snapshot import Snapshot
 from shardviz._records.tensor import TensorLayout
 
 DATA_AXES = ("fsdp", "data", "dp", "batch")
+_TORCH_DATA_AXES = (*DATA_AXES, "dp_shard", "shard")
 _NUMBER = re.compile(r"\d+")
 
 
@@ -34,7 +35,7 @@ def storage_axes(snapshot: Snapshot) -> set[str]:
         for dim, axes in enumerate(tensor.placement.spec)
         if dim != tensor.heads.dim
         for axis in axes
-    } | {"fsdp"}
+    } | {"fsdp", *(_TORCH_DATA_AXES if snapshot.has_ranks else ())}
 
 
 def split_further(tensor: TensorLayout, mesh: DeviceMesh, axes: Sequence[str]) -> Spec:

@@ -57,7 +57,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     plan.add_argument("--zero", type=int, choices=(1, 2, 3), default=3, help="ZeRO stage (3)")
     plan.add_argument("--chip", help=f"{', '.join(CHIPS)}, or a size such as 24GiB")
-    show.add_argument("layout", help="a .json file from layout.save or plan -o")
+    show.add_argument(
+        "layout", help="a .json file from layout.save or plan -o, or a distributed checkpoint"
+    )
     diff.add_argument("before", help="a saved layout")
     diff.add_argument("after", help="another")
     for command in (plan, search, show):

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 from shardviz._analysis.findings import findings
 from shardviz._analysis.memory import memory_of
 from shardviz._api.result import Result
+from shardviz._model import distributed_checkpoints
 from shardviz._records import json_format, words
 from shardviz._records.estimate import Estimate
 from shardviz._records.finding import Finding
 from shardviz._records.jobs import Job
-from shardviz._records.placement import spec_code
 from shardviz._records.remedies import PlanAgain
 from shardviz._records.snapshot import Match, Snapshot
 from shardviz._records.tensor import TensorLayout
@@ -141,7 +141,7 @@ def _record(tensor: TensorLayout) -> tuple[object, ...]:
     placement, mesh = tensor.placement, tensor.placement.mesh
     return (
         *(tensor.name, tensor.shape, tensor.dtype, tensor.kind, placement.memory),
-        *(str(mesh) if mesh else "", spec_code(placement.spec) if mesh and mesh.named else ""),
+        *(str(mesh) if mesh else "", placement.code if mesh and mesh.named else ""),
         *(tensor.shard_shape, tensor.nbytes, tensor.shard_nbytes, tensor.copies),
         *(tensor.aliases, tensor.note),
     )
@@ -169,7 +169,12 @@ def look_at(obj: object) -> "Inspection":
 
 
 def load(path: str | os.PathLike[str]) -> Layout:
-    """Reads what `Layout.save("name.json")` wrote. It needs no devices."""
+    """Reads what `Layout.save("name.json")` wrote, or a torch.distributed.checkpoint folder.
+
+    It needs no devices.
+    """
+    if metadata := distributed_checkpoints.metadata_at(Path(path).expanduser()):
+        return Layout(distributed_checkpoints.read(metadata))
     limit = json_format.MAX_FILE_BYTES
     with Path(path).expanduser().open("rb") as file:
         oversized = os.fstat(file.fileno()).st_size > limit

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from shardviz._model import builtin_models, checkpoints
+from shardviz._model import builtin_models, checkpoints, distributed_checkpoints
 from shardviz._model.builtin_shapes import tensors_of
 from shardviz._model.facts import ModelFacts
 from shardviz._model.hub import Hub, is_hub_name
@@ -179,6 +179,10 @@ def _with_quantisation(model: Blueprint, config: Mapping[str, Any] | None) -> Bl
 
 
 def _from_headers(path: Path) -> Blueprint:
+    if metadata := distributed_checkpoints.metadata_at(path):
+        return _from_shapes(
+            metadata.parent.name, distributed_checkpoints.weights(metadata), ModelFacts()
+        )
     checkpoint = checkpoints.open_checkpoint(path)
     if not 0 < len(checkpoint.entries) <= MAX_TENSORS:
         raise ValueError(

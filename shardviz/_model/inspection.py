@@ -88,5 +88,5 @@ def _advice(obj: object) -> str:
     if hasattr(obj, "__next__"):
         return "Pass the model itself, or `dict(model.named_parameters())`."
     if isinstance(obj, str) or hasattr(obj, "__fspath__"):
-        return "To open a saved layout, use `shardviz.load(path)`."
+        return "To open a saved layout or a distributed checkpoint, use `shardviz.load(path)`."
     return "Pass a torch or Flax model, an array, or a pytree of arrays."

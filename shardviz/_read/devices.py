@@ -7,6 +7,7 @@ import jax
 
 from shardviz._compat import jax_internals
 from shardviz._records.chips import CHIPS, Chip, chip_key
+from shardviz._records.placement import RANK
 from shardviz._records.snapshot import DeviceUsage
 from shardviz._records.tensor import TensorLayout
 from shardviz._records.types import Shape
@@ -23,7 +24,7 @@ def idle_device_count(tensors: Sequence[TensorLayout]) -> int:
     if any(tensor.placement.device_count > 1 or tensor.abstract for tensor in tensors):
         return 0
     used = {t.placement.mesh.devices[0] for t in tensors if t.placement.mesh}
-    if not used or not jax_internals.backend_started():
+    if not used or min(used)[0] == RANK or not jax_internals.backend_started():
         return 0
     devices = jax.devices("cpu" if min(used)[0] == "cpu" else None)
     return len({(device.platform, device.id) for device in devices} - used)

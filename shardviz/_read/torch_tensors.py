@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardviz._compat import torch_internals, torchax_tensors
+from shardviz._compat import torch_distributed, torch_internals, torchax_tensors
 from shardviz._compat.torchax_tensors import is_torchax_tensor, is_torchax_view
+from shardviz._read.dtensors import read_dtensor
 from shardviz._read.jax_arrays import read_array, with_axis_names
 from shardviz._records import words
 from shardviz._records.placement import HOST, META, UNKNOWN, Placement
@@ -36,17 +37,21 @@ def read_tensor(name: str, tensor: torch.Tensor, kind: Kind = "") -> TensorLayou
     dtype = str(tensor.dtype).removeprefix("torch.")
     if torch.nn.parameter.is_lazy(tensor):
         return TensorLayout(name, (0,), dtype, 0, META, kind=kind, note="lazy, not yet run")
+    blank = TensorLayout(
+        name, tuple(tensor.shape), dtype, tensor.dtype.itemsize, UNKNOWN, kind=kind
+    )
+    if torch_distributed.is_dtensor(tensor):
+        return read_dtensor(tensor, blank)
+    if torch_distributed.is_flattened(tensor):
+        return replace(blank, note="flattened by FSDP1, which doesn't tell where its parts lie")
     if _is_wrapper(tensor):
-        note = f"a {type(tensor).__name__}, which keeps its data in a way of its own"
-        shape = tuple(tensor.shape)
-        return TensorLayout(
-            name, shape, dtype, tensor.dtype.itemsize, UNKNOWN, kind=kind, note=note
+        return replace(
+            blank, note=f"a {type(tensor).__name__}, which keeps its data in a way of its own"
         )
     placement = {"cpu": HOST, "meta": META}.get(tensor.device.type) or Placement.of_holders(
         np.full((1,) * (tensor.ndim + 1), tensor.device.index or 0), tensor.device.type
     )
-    shape = tuple(tensor.shape)
-    return TensorLayout(name, shape, dtype, tensor.dtype.itemsize, placement, kind=kind)
+    return replace(blank, placement=placement)
 
 
 def _is_wrapper(tensor: torch.Tensor) -> bool:
@@ -63,6 +68,8 @@ def identity(tensor: torch.Tensor, in_module: bool) -> Hashable:
         # A state_dict wraps each array anew. In a module, though, two parameters that share an
         # immutable array part at the first update.
         return id(tensor if in_module else tensor.jax())
+    if torch_distributed.is_dtensor(tensor):
+        return identity(torch_distributed.local_tensor(tensor), in_module), tensor.shape
     if is_torchax_view(tensor) or torch.nn.parameter.is_lazy(tensor):
         return id(tensor)
     if tensor.layout != torch.strided or not tensor.numel():

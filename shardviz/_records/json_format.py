@@ -11,7 +11,7 @@ from shardviz._records import schema
 from shardviz._records.placement import MAX_DEVICES, MAX_RANK, OFF_DEVICE, DeviceMesh, Placement
 from shardviz._records.schema import FORMAT, VERSION
 from shardviz._records.snapshot import MAX_TENSORS, Snapshot
-from shardviz._records.tensor import TensorLayout
+from shardviz._records.tensor import MAX_PIECES, TensorLayout
 
 MAX_FILE_BYTES = 128 * 2**20
 
@@ -125,12 +125,24 @@ def _is_consistent(tensor: TensorLayout) -> bool:
         return False
     if tensor.heads and (tensor.heads.dim >= rank or not tensor.heads.count):
         return False
+    if tensor.strides and not (len(tensor.strides) == rank and _has_whole_runs(tensor)):
+        return False
     return not tensor.cuts or (
         len(tensor.cuts) == rank
         and all(
             len(edges) == parts + 1 and list(edges) == sorted(edges) and edges[::parts] == (0, size)
             for edges, parts, size in zip(tensor.cuts, tensor.splits, tensor.shape, strict=True)
         )
+    )
+
+
+def _has_whole_runs(tensor: TensorLayout) -> bool:
+    return math.prod(map(len, tensor.strides)) <= MAX_PIECES and all(
+        runs
+        and list(runs) == sorted(runs)
+        and runs[-1][0] == size
+        and max(at for _, at in runs) < n
+        for runs, size, n in zip(tensor.strides, tensor.shape, tensor.splits, strict=True)
     )
 
 

@@ -22,9 +22,16 @@ Spec = tuple[tuple[str, ...], ...]
 """For each dimension, the mesh axes that split it, major first."""
 
 
+RANK = "rank"
+"""The platform of torch.distributed's processes, whatever devices they drive."""
+
+
+def platform_name(platform: str) -> str:
+    return platform if platform == RANK else platform.upper() or "device"
+
+
 def device_name(device: Device) -> str:
-    platform, number = device
-    return f"{platform.upper() or 'device'} {number}"
+    return f"{platform_name(device[0])} {device[1]}"
 
 
 def full_spec(entries: Iterable[Any], ndim: int) -> Spec:
@@ -136,6 +143,11 @@ class Placement:
     def device_count(self) -> int:
         return len(self.mesh) if self.mesh else 0
 
+    @property
+    def is_ranks_own(self) -> bool:
+        """True for a plain tensor among DTensors, of which other ranks may have their own."""
+        return self.mesh is not None and self.mesh.platform == RANK and not self.mesh.axes
+
     @cached_property
     def splits(self) -> tuple[int, ...]:
         """Into how many parts each dimension is cut."""
@@ -170,13 +182,28 @@ class Placement:
             return (self.memory, self.location[2:]) == (other.memory, other.location[2:])
         return self.location == other.location
 
+    @property
+    def code(self) -> str:
+        """As its framework writes it: a PartitionSpec, or a DTensor's placements."""
+        if self.mesh is None or self.mesh.platform != RANK:
+            return spec_code(self.spec)
+        order, placed = list(self.mesh.sizes), dict.fromkeys(self.unreduced, "Partial()")
+        for dim, axes in enumerate(self.spec):
+            for number, axis in enumerate(axes):
+                factor = self.mesh.parts(
+                    a for a in axes[:number] if order.index(a) > order.index(axis)
+                )
+                strided = f"_StridedShard({dim}, split_factor={factor})"
+                placed[axis] = strided if factor > 1 else f"Shard({dim})"
+        return f"[{', '.join(placed.get(axis, 'Replicate()') for axis in order)}]"
+
     def __str__(self) -> str:
         if self.mesh is None:
             return OFF_DEVICE[self.memory]
         if len(self.mesh) == 1:
             where = device_name(self.mesh.devices[0])
         elif self.mesh.named:
-            where = f"{spec_code(self.spec)} on {self.mesh}"
+            where = f"{self.code} on {self.mesh}"
         else:
             where = f"{' × '.join(map(str, self.splits)) or 1} tiles on {self.mesh}"
         where += f", to be summed over {'·'.join(self.unreduced)}" if self.unreduced else ""

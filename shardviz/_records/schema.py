@@ -55,6 +55,7 @@ class SavedTensor(TypedDict):
     annotation: NotRequired[tuple[tuple[str, ...], ...] | None]
     lost_tie: NotRequired[str]
     scale_nbytes: NotRequired[int]  # since version 2
+    strides: NotRequired[tuple[tuple[tuple[int, int], ...], ...]]  # since version 2
 
 
 class SavedChip(TypedDict):
@@ -83,6 +84,7 @@ class SavedLayout(TypedDict):
     chip: NotRequired[SavedChip | None]
     usage: NotRequired[tuple[SavedUsage, ...]]  # since version 2
     estimate: NotRequired[estimate_schema.SavedEstimate]  # since version 2
+    checkpoint: NotRequired[bool]  # since version 2
 
 
 def _unless_usual(**fields: tuple[object, object]) -> dict[str, Any]:
@@ -104,10 +106,11 @@ def to_saved(snapshot: Snapshot) -> Mapping[str, Any]:
     )
     estimate = snapshot.estimate and estimate_schema.to_saved(snapshot.estimate)
     has_sums = any(placement.unreduced for placement in placements)
-    has_scales = any(tensor.scale_nbytes for tensor in snapshot.tensors)
+    has_more = any(tensor.scale_nbytes or tensor.strides for tensor in snapshot.tensors)
+    is_new = usage or estimate or has_sums or has_more or snapshot.has_ranks
     return {
         "format": FORMAT,
-        "version": VERSION if usage or estimate or has_sums or has_scales else 1,
+        "version": VERSION if is_new else 1,
         "meshes": [
             {"axes": mesh.axes, "ids": list(mesh.ids)}
             | _unless_usual(platform=(mesh.platform, ""), named=(mesh.named, True))
@@ -131,6 +134,7 @@ def to_saved(snapshot: Snapshot) -> Mapping[str, Any]:
         chip=(saved_chip, None),
         usage=(usage, []),
         estimate=(estimate, None),
+        checkpoint=(snapshot.is_checkpoint, False),
     )
 
 
@@ -155,6 +159,7 @@ def _saved_tensor(tensor: TensorLayout, placement: int) -> dict[str, Any]:
         annotation=(tensor.annotation, None),
         lost_tie=(tensor.lost_tie, ""),
         scale_nbytes=(tensor.scale_nbytes, 0),
+        strides=(tensor.strides, ()),
     )
 
 
@@ -184,6 +189,7 @@ def snapshot_from(saved: SavedLayout, placements: list[Placement]) -> Snapshot:
         torch=saved.get("torch", False),
         chip=_chip_from(chip) if chip else None,
         estimate=estimate_schema.estimate_from(estimate, capacity) if estimate else None,
+        is_checkpoint=saved.get("checkpoint", False),
         usage=tuple(
             DeviceUsage((each["platform"], each["id"]), each["used"], each["limit"])
             for each in saved.get("usage", ())
@@ -208,6 +214,7 @@ def _tensor_from(saved: SavedTensor, placements: list[Placement]) -> TensorLayou
         annotation=saved.get("annotation"),
         lost_tie=saved.get("lost_tie", ""),
         scale_nbytes=saved.get("scale_nbytes", 0),
+        strides=saved.get("strides", ()),
     )
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from shardviz._records import words
 from shardviz._records.chips import Chip
 from shardviz._records.estimate import Estimate
-from shardviz._records.placement import Device, DeviceMesh, Placement
+from shardviz._records.placement import RANK, Device, DeviceMesh, Placement
 from shardviz._records.tensor import TensorLayout
 
 MAX_TENSORS = 300_000
@@ -58,6 +58,8 @@ class Snapshot:
     usage: tuple[DeviceUsage, ...] = ()
     estimate: Estimate | None = None
     """For a plan with a job."""
+    is_checkpoint: bool = False
+    """True if its devices are the ranks that wrote each piece, and copies are not known."""
     of_object: bool = field(default=False, compare=False)
     """True if it was read from an object in this program, and not planned or loaded."""
     variables: tuple[Variable, ...] = field(default=(), compare=False)
@@ -84,6 +86,11 @@ class Snapshot:
         for tensor in self.tensors:
             groups.setdefault(tensor.placement, []).append(tensor)
         return groups
+
+    @property
+    def has_ranks(self) -> bool:
+        """Whether it holds DTensors, whose fixes are written in torch's terms."""
+        return any(mesh.platform == RANK for mesh in self.meshes)
 
     def with_variables(self, variables: tuple[Variable, ...]) -> Snapshot:
         named = replace(self, variables=variables)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from shardviz._records.dtypes import PACKED_BITS
 from shardviz._records.placement import Placement, Spec
 from shardviz._records.types import Kind, Shape
 
+MAX_PIECES = 2**17
 _TINY_VECTOR_BYTES = 2**16
 _TINY_BYTES = 2**8
 
@@ -21,6 +22,10 @@ _TINY_BYTES = 2**8
 @lru_cache(maxsize=1024)  # a model has many tensors and few shapes
 def _divided(shape: Shape, splits: tuple[int, ...]) -> Shape:
     return tuple(-(-size // parts) for size, parts in zip(shape, splits, strict=True))
+
+
+Runs = tuple[tuple[int, int], ...]
+"""Along a dimension, where each piece ends, and the position of the shard that it belongs to."""
 
 
 class Tile(NamedTuple):
@@ -70,6 +75,8 @@ class TensorLayout:
     """True for a shape that says where it would lie, but has no data."""
     cuts: tuple[tuple[int, ...], ...] = ()
     """Tile boundaries, for a slice that cuts through tiles. Otherwise they follow from the spec."""
+    strides: tuple[Runs, ...] = field(default=(), kw_only=True)
+    """For each dimension, if some shard is not one piece. `cuts` then gives only shards' sizes."""
     heads: Heads | None = None
     annotation: Spec | None = None
     """The spec that a Flax module declares for it."""
@@ -136,10 +143,25 @@ class TensorLayout:
         # The compiler pads a size that doesn't divide, so the last tiles come out short.
         return min(self.shape[dim], position * -(-self.shape[dim] // self.splits[dim]))
 
+    @property
+    def in_pieces(self) -> TensorLayout:
+        """The same, but for drawing: each piece of a strided shard is a tile of its own."""
+        if not (self.strides and self.placement.mesh):
+            return self
+        holders = self.placement.holders[np.ix_(*([at for _, at in runs] for runs in self.strides))]
+        placement = Placement.of_holders(
+            holders, self.placement.mesh.platform, self.placement.memory
+        )
+        placement = replace(placement, unreduced=self.placement.unreduced)
+        cuts = tuple((0, *(end for end, _ in runs)) for runs in self.strides)
+        return replace(self, placement=placement, cuts=cuts, strides=())
+
     def tiles(self) -> list[Tile]:
-        """Every distinct shard, in row-major order. A tensor on no device has none."""
+        """Every distinct piece, in row-major order. A tensor on no device has none."""
         if self.placement.mesh is None:
             return []
+        if self.strides:
+            return self.in_pieces.tiles()
         return [
             Tile(
                 tuple((self.edge(dim, i), self.edge(dim, i + 1)) for dim, i in enumerate(position)),

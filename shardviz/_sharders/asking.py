@@ -167,6 +167,6 @@ class Assignment:
     ) -> list[TensorLayout]:
         tensors = list(tensors)
         return [
-            replace(tensor, placement=placement, note=note, cuts=(), abstract=abstract)
+            replace(tensor, placement=placement, note=note, cuts=(), strides=(), abstract=abstract)
             for tensor, (placement, note) in zip(tensors, self.placements(tensors), strict=True)
         ]

@@ -108,5 +108,9 @@ def speed_by_devices(best: Mapping[int, Estimate], devices: int, own: Estimate) 
     if own.fits:
         left, down = _place(*point(devices, own))
         marks.append(f'<circle cx="{left}" cy="{down}" r="6" fill="none" stroke="currentColor"/>')
-    key = swatch("at the best mesh", _BLUE), muted("○ this plan"), muted("waits: for the network")
+    key = (
+        swatch("at the best mesh", _BLUE),
+        muted("○ this plan"),
+        muted("waits: over 25% of a step, for the network"),
+    )
     return _chart("Tokens a second on each device, by the number of devices", marks, key)

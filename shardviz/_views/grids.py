@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from shardviz._records import words
-from shardviz._records.placement import Placement
+from shardviz._records.placement import Placement, platform_name
 from shardviz._records.tensor import TensorLayout
 from shardviz._views.legend import NEUTRAL, Legend, device_label, heat_color
 from shardviz._views.page import Cell, Finder, Grid, Panel
@@ -45,7 +45,7 @@ class GridMaker:
 
     def small(self, tensor: TensorLayout) -> Grid:
         """A thumbnail. Where tiles are too many, neighbours share a cell."""
-        placement = tensor.placement
+        placement = tensor.in_pieces.placement
         if placement.mesh is None:
             return _off_device(placement)
         if placement not in self._small:
@@ -54,6 +54,7 @@ class GridMaker:
 
     def large(self, tensor: TensorLayout) -> Grid:
         """Tiles with their index ranges. Where they are too many, the middle is left out."""
+        is_strided, tensor = bool(tensor.strides), tensor.in_pieces
         placement = tensor.placement
         if placement.mesh is None:
             return _off_device(placement)
@@ -71,6 +72,8 @@ class GridMaker:
             if any(len(band) > 1 for band in block):
                 return tile._replace(label="…", colors=(), hollow=True)
             ranges = f"[{', '.join(index(block))}]" if block else ""
+            if any(tensor.edge(d, b.start) == tensor.edge(d, b.stop) for d, b in enumerate(block)):
+                return tile._replace(label=tile.tooltip, caption="empty", colors=(), hollow=True)
             return tile._replace(label=tile.tooltip, caption=ranges, tooltip="")
 
         total = math.prod(placement.splits)
@@ -88,7 +91,9 @@ class GridMaker:
             down=_dimension(tensor, rank - 2) if rank > 1 else "",
             footnote="; ".join(notes),
             heat=self._heat(tensor),
-            finder=self._finder(tensor) if drawn < total or has_many_holders else None,
+            finder=self._finder(tensor)
+            if (drawn < total or has_many_holders) and not is_strided
+            else None,
         )
 
     def _is_legible(self, splits: tuple[int, ...]) -> bool:
@@ -142,9 +147,9 @@ class GridMaker:
         assert placement.mesh is not None
         platform = placement.mesh.platform
         holders = placement.holders[tuple(slice(band.start, band.stop) for band in block)]
-        ids = sorted(holders.ravel().tolist())
+        ids = sorted({*holders.ravel().tolist()})
         slots = self._legend.slots(platform, ids)
-        name = f"{platform.upper() or 'device'} {device_label(ids, most=8)}"
+        name = f"{platform_name(platform)} {device_label(ids, most=8)}"
         if placement.unreduced:  # not copies, so neither striped nor grey
             label = f"Σ {device_label(ids)}"
             return Cell(

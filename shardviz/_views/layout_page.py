@@ -55,7 +55,8 @@ def layout_page(
 ) -> Page:
     memory, shown = memory_of(snapshot), snapshot.matching(match)
     legend = Legend(snapshot.meshes)
-    devices = memory_map(snapshot.meshes, memory, legend)
+    heading = "written by each rank" if snapshot.is_checkpoint else "memory per device"
+    devices = memory_map(snapshot.meshes, memory, legend, heading=heading)
     if not snapshot.tensors:
         return Page(snapshot.title, ("no tensors",), tuple(usage(snapshot, memory)))
     bars = Stack((*usage(snapshot, memory), *budget(snapshot, memory.fullest), *_scales(snapshot)))
@@ -140,7 +141,7 @@ def _stacks(tensors: Sequence[TensorLayout], findings: Sequence[Finding]) -> Sta
 
     def likeness(t: TensorLayout) -> tuple[object, ...]:
         remarks = t.note, t.annotation, t.abstract, len(t.aliases), marked.get(t.name)
-        return t.shape, t.dtype, t.placement, t.cuts, remarks
+        return t.shape, t.dtype, t.placement, t.cuts, t.strides, remarks
 
     # A plan's gradients and state repeat its weights, so each kind is one group, closed at first.
     by_kind: dict[str, list[TensorLayout]] = {"weights": []}
@@ -258,7 +259,7 @@ def tensor_facts(tensor: TensorLayout) -> Stack:
         even = tensor.shard_nbytes * len(mesh) == tensor.nbytes * tensor.copies
         shard = f"{words.shape(tensor.shard_shape)}, {words.size(tensor.shard_nbytes)}"
         lines = [
-            Line.of(Span(spec_code(placement.spec), "code"), Span(f"on {mesh}", "muted"))
+            Line.of(Span(placement.code, "code"), Span(f"on {mesh}", "muted"))
             if mesh.named
             else Line.of(str(placement)),
             Line.of(f"{'each' if even else 'largest'} shard {shard}"),

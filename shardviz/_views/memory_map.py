@@ -4,7 +4,7 @@ import numpy as np
 
 from shardviz._analysis.memory import MemoryUse
 from shardviz._records import words
-from shardviz._records.placement import DeviceMesh
+from shardviz._records.placement import DeviceMesh, platform_name
 from shardviz._views.grids import even_bands
 from shardviz._views.legend import Legend, device_label, heat_color
 from shardviz._views.page import Block, Cell, Grid, Line, Panel, Span, Stack, muted
@@ -16,13 +16,17 @@ _DOTS_ACROSS = 32
 
 
 def memory_map(
-    meshes: list[DeviceMesh], memory: MemoryUse, legend: Legend, before: MemoryUse | None = None
+    meshes: list[DeviceMesh],
+    memory: MemoryUse,
+    legend: Legend,
+    before: MemoryUse | None = None,
+    heading: str = "memory per device",
 ) -> Block:
     """With `before`, each device also shows how much it has changed since."""
     blocks: list[Block] = []
     others: dict[str, list[int]] = {}
     if meshes:
-        blocks += _mesh_map(meshes[0], "memory per device", memory, legend, before)
+        blocks += _mesh_map(meshes[0], heading, memory, legend, before)
     if len(meshes) > 1:
         outside = {device for mesh in meshes[1:] for device in mesh.devices} - {*meshes[0].devices}
         for platform, number in sorted(outside):
@@ -49,7 +53,7 @@ def _mesh_map(
     def cell(ids: list[int]) -> Cell:
         top = max(ids, key=by_id.__getitem__)
         nbytes = by_id[top]
-        name = f"{mesh.platform.upper() or 'device'} {device_label(ids)}"
+        name = f"{platform_name(mesh.platform)} {device_label(ids)}"
         size = words.size(nbytes)
         change = (
             words.change(nbytes - before.devices.get((mesh.platform, top), 0)) if before else ""

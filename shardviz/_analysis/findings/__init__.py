@@ -12,6 +12,7 @@ from shardviz._records.types import LOOSE_KINDS
 _CHECKS = (
     placement.without_data,
     placement.left_behind,
+    placement.left_plain,
     placement.mixed_meshes,
     copies.needless_copies,
     heads.cut_heads,
@@ -59,6 +60,8 @@ def findings(
     snapshot: Snapshot, refit: capacity.Refit, earlier: Snapshot | None = None
 ) -> list[Finding]:
     """With `earlier`, also what has gone wrong since."""
+    if snapshot.is_checkpoint:
+        return [unchecked.stored_once(), *unchecked.unknown(snapshot)]
     judged = snapshot
     if any(tensor.kind in LOOSE_KINDS for tensor in snapshot.tensors):  # no fix can reach these
         judged = replace(

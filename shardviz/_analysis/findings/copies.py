@@ -107,9 +107,16 @@ class _Copies:
     def remedy(self, specs: dict[str, Spec]) -> remedies.Respec:
         return remedies.Respec(with_followers(self.snapshot, specs))
 
-    def is_material(self, nbytes: int) -> bool:
-        on_a_device = sum(t.device_share for t in self.snapshot.where(lambda p: p.device_count > 1))
-        return nbytes > 0 and nbytes >= min(_ALWAYS_LARGE_BYTES, _LARGE_SHARE * on_a_device)
+
+def is_material(snapshot: Snapshot, nbytes: int) -> bool:
+    on_a_device = sum(t.device_share for t in snapshot.where(lambda p: p.device_count > 1))
+    return nbytes > 0 and nbytes >= min(_ALWAYS_LARGE_BYTES, _LARGE_SHARE * on_a_device)
+
+
+def is_large_weight(tensor: TensorLayout) -> bool:
+    """And none that is usually left whole."""
+    is_usual = _USUALLY_WHOLE.search(tensor.name) or _BATCH.search(tensor.name)
+    return tensor.nbytes >= _LARGE_BYTES and not is_usual
 
 
 def needless_copies(snapshot: Snapshot) -> Iterator[Finding]:
@@ -133,7 +140,7 @@ def needless_copies(snapshot: Snapshot) -> Iterator[Finding]:
 
 def _replicated(copies: _Copies, specs: dict[str, Spec]) -> Iterator[Finding]:
     tensors = [copies.snapshot.by_name[name] for name in specs]
-    if copies.is_material(total(tensors)):
+    if is_material(copies.snapshot, total(tensors)):
         wasted = sum(tensor.nbytes * (tensor.copies - 1) for tensor in tensors)
         yield finding(
             "replicated",
@@ -152,7 +159,7 @@ def _partly_replicated(copies: _Copies, specs: dict[str, Spec]) -> Iterator[Find
     tensors, mesh = [copies.snapshot.by_name[name] for name in specs], copies.mesh
     held = sum(tensor.shard_nbytes for tensor in tensors)
     needed = sum(t.nbytes // mesh.parts(sum(specs[t.name], ())) for t in tensors)
-    if mesh.named and copies.is_material(held - needed):
+    if mesh.named and is_material(copies.snapshot, held - needed):
         added = {
             a for t in tensors for a in {*sum(specs[t.name], ())} - {*sum(t.placement.spec, ())}
         }

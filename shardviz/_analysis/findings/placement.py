@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from shardviz._analysis.findings.copies import is_large_weight, is_material
 from shardviz._analysis.findings.wording import finding, severity_of, subject, total
 from shardviz._analysis.memory import memory_of, memory_use
 from shardviz._analysis.pairing import parameter_of
@@ -39,7 +40,7 @@ def without_data(snapshot: Snapshot) -> Iterator[Finding]:
 
 def left_behind(snapshot: Snapshot) -> Iterator[Finding]:
     span = max(map(len, snapshot.meshes), default=0)
-    alone = snapshot.where(lambda placement: placement.device_count == 1)
+    alone = snapshot.where(lambda p: p.device_count == 1 and not p.is_ranks_own)
     # Where its parameter is on the mesh, a gradient or state is reported as unlike that.
     parameters = parameter_of(snapshot)
     alone = [t for t in alone if parameters.get(t.name, t).placement.device_count <= 1]
@@ -68,6 +69,23 @@ def left_behind(snapshot: Snapshot) -> Iterator[Finding]:
             total(host),
             f"{subject(host, 'is', 'are')} on the host ({words.size(total(host))}).",
             "The rest are on devices." if span else "Nothing has been placed on a device.",
+            remedies.Shard(),
+        )
+
+
+def left_plain(snapshot: Snapshot) -> Iterator[Finding]:
+    own, following = snapshot.where(lambda p: p.is_ranks_own), parameter_of(snapshot)
+    weights = [t for t in own if t.kind == "parameter" or not (t.kind or t.name in following)]
+    large = [tensor for tensor in weights if is_large_weight(tensor)]
+    if large and is_material(snapshot, total(large)):
+        yield finding(
+            "replicated",
+            "warning",
+            large,
+            total(large) * (len(snapshot.meshes[0]) - 1),
+            f"{subject(large, 'is', 'are', 'large tensor')} plain among DTensors, and so whole.",
+            f"This rank holds {words.size(total(large))} of these, as does every rank that runs "
+            "the same code. FSDP2 also leaves weights so between a forward and a backward pass.",
             remedies.Shard(),
         )
 
@@ -104,7 +122,7 @@ def _is_foreign(placement: Placement, main: DeviceMesh) -> bool:
 def uneven(snapshot: Snapshot) -> Iterator[Finding]:
     if len(snapshot.meshes) < 2 and not any(tensor.cuts for tensor in snapshot.tensors):
         return
-    tensors = [tensor for tensor in snapshot.tensors if not tensor.is_tiny]
+    tensors = [t for t in snapshot.tensors if not (t.is_tiny or t.placement.is_ranks_own)]
     large = memory_use(tensors).devices.values()
     if max(large, default=0) <= _UNEVEN_RATIO * min(large, default=0):
         return

@@ -52,3 +52,9 @@ def unreached(snapshot: Snapshot) -> Iterator[Finding]:
                 detail,
                 remedy,
             )
+
+
+def stored_once() -> Finding:
+    headline = "A checkpoint stores each piece once, so its copies are unknown."
+    detail = "A tile's rank is the one that wrote it."
+    return finding("unknown", "note", [], 0, headline, detail, None)

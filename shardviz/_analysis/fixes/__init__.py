@@ -9,10 +9,13 @@ from dataclasses import replace
 
 from shardviz._analysis.fixes.for_layouts import LayoutFixes
 from shardviz._analysis.fixes.for_programs import program_fix
+from shardviz._analysis.fixes.for_ranks import RankFixes
 from shardviz._records.communication import Program
 from shardviz._records.finding import SEVERITIES, Finding
-from shardviz._records.remedies import ProgramRemedy
+from shardviz._records.remedies import ClearOutputs, ProgramRemedy, Retie
 from shardviz._records.snapshot import Snapshot
+
+_IN_ANY_TERMS = Retie | ClearOutputs
 
 
 def with_fixes(
@@ -23,10 +26,13 @@ def with_fixes(
 ) -> list[Finding]:
     """The findings with their code, the worst first. `earlier` may know how tensors used to lie."""
     for_layout = LayoutFixes(snapshot, earlier)
+    has_ranks = snapshot.has_ranks or bool(earlier and earlier.has_ranks)
 
     def code(finding: Finding) -> str:
         if isinstance(finding.remedy, ProgramRemedy):
             return program_fix(finding.remedy, program)
+        if has_ranks and finding.remedy and not isinstance(finding.remedy, _IN_ANY_TERMS):
+            return RankFixes(snapshot, earlier, for_layout).code(finding)
         return for_layout.code(finding.remedy, finding.names) if finding.remedy else ""
 
     fixed = (replace(finding, fix=code(finding)) for finding in found)

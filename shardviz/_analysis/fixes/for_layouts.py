@@ -79,7 +79,7 @@ class LayoutFixes:
             name = name.rpartition(".")[0]
         return by_prefix.get(name)
 
-    def _by_variable(self, names: Iterable[str]) -> dict[Variable, dict[str, str]]:
+    def by_variable(self, names: Iterable[str]) -> dict[Variable, dict[str, str]]:
         """For each variable, its own names for these tensors, with the snapshot's."""
         by_prefix = {variable.prefix: variable for variable in self._parts}
         found: dict[Variable, dict[str, str]] = {}
@@ -101,7 +101,7 @@ class LayoutFixes:
             specs = {tensor.name: self._suggester.spec_for(tensor) for tensor in tensors}
             return self._move(specs, options, remark)
         codes = {}
-        for variable, own in self._by_variable(names).items():
+        for variable, own in self.by_variable(names).items():
             part = self._parts[variable]
             if len(own) == len(part.tensors) and not options and not self._is_optimizer(names):
                 codes[variable] = f"{_ALL_DEVICES}.shard_model({variable.code})"
@@ -112,7 +112,7 @@ class LayoutFixes:
 
     def _move(self, specs: Mapping[str, Spec], options: str = "", remark: str = "") -> str:
         codes, anchors = {}, []
-        for variable, own in self._by_variable(specs).items():
+        for variable, own in self.by_variable(specs).items():
             part = self._parts[variable]
             rules = patterns({n: specs[name] for n, name in own.items()}, [*part.by_name])
             body = ", ".join(f"{quoted(rule)}: {tuple_code(spec)}" for rule, spec in rules.items())
@@ -149,7 +149,7 @@ class LayoutFixes:
         if self._snapshot.is_plan:
             return commented("model.tie_weights()", "on the model that you planned; and plan again")
         calls = []
-        for variable, own in self._by_variable(names).items():
+        for variable, own in self.by_variable(names).items():
             sources = (variable.own_name(self._snapshot.by_name[n].lost_tie) for n in own.values())
             levels = zip(*(name.split(".") for name in (*own, *sources)), strict=False)
             path = [level[0] for level in takewhile(lambda level: len({*level}) == 1, levels)]
@@ -162,7 +162,7 @@ class LayoutFixes:
         return commented("; ".join(call for call, _ in calls), *(meaning for _, meaning in calls))
 
     def _use_result(self, names: Sequence[str]) -> str:
-        owners = self._by_variable(names)
+        owners = self.by_variable(names)
         remark = "result is what the donating function returned for them"
         if len(owners) > 1:
             targets = ", ".join(variable.code for variable in owners)
@@ -174,7 +174,7 @@ class LayoutFixes:
         return self._statements({variable: "result"}, remark)
 
     def _initialize(self, names: Sequence[str]) -> str:
-        owners = self._by_variable(names)
+        owners = self.by_variable(names)
         variable, own = next(iter(owners.items()))
         if len(owners) > 1 or len(own) < len(self._parts[variable].tensors):
             return self._shard(names, ", values=fresh", "fresh is like it, and has these values")

@@ -1,0 +1,60 @@
+"""What a DTensor and its mesh say of themselves. Nothing here communicates."""
+
+import sys
+from typing import Any, NamedTuple, TypeGuard
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shardviz._compat.torch_modes import without_modes
+
+
+class Part(NamedTuple):
+    """What one dimension of a mesh does to a tensor."""
+
+    dim: int | None = None
+    """The tensor's dimension that it splits."""
+    factor: int = 1
+    """Into how many parts that dimension is taken to be split already."""
+    reduction: str = ""
+
+
+def is_dtensor(value: object) -> TypeGuard[Any]:
+    loaded = sys.modules.get("torch.distributed.tensor")
+    return loaded is not None and isinstance(value, getattr(loaded, "DTensor", ()))
+
+
+def is_flattened(tensor: torch.Tensor) -> bool:
+    """Whether it is one of FSDP1's flat parameters, or a view into one."""
+    marks = ("_is_flat_param", "_fsdp_flattened")
+    return any(getattr(each, mark, False) for each in (tensor, tensor._base) for mark in marks)
+
+
+def local_tensor(tensor: Any) -> torch.Tensor:
+    return tensor._local_tensor
+
+
+def parts_of(tensor: Any) -> tuple[Part, ...] | None:
+    """None if it has a placement of another kind."""
+    parts = []
+    for each in tensor.placements:
+        if type(each).__name__ in ("Shard", "_StridedShard"):
+            parts.append(Part(each.dim % tensor.ndim, int(getattr(each, "split_factor", 1))))
+        elif each.is_partial() or each.is_replicate():
+            parts.append(Part(reduction=str(each.reduce_op) if each.is_partial() else ""))
+        else:
+            return None
+    return tuple(parts)
+
+
+def root_of(mesh: Any) -> Any:
+    """The mesh that this one was sliced from."""
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    return sys.modules["torch.distributed.device_mesh"]._mesh_resources.get_root_mesh(mesh)
+
+
+def ranks_of(mesh: Any) -> NDArray[np.int64]:
+    with without_modes(), torch.device("cpu"):
+        return np.array(mesh.mesh.tolist(), np.int64)

@@ -1,0 +1,317 @@
+"""DTensors are read as torch itself lays them out."""
+
+import contextlib
+import math
+import pickle
+import random
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import shardviz as sv
+from shardviz._api.cli import main
+from support import Drawn, clean_environment, llama, only, python_command, sweep
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@contextlib.contextmanager
+def as_rank(rank, world):
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.fixture
+def grid():
+    with as_rank(3, 8):
+        yield init_device_mesh("cpu", (2, 4), mesh_dim_names=("dp", "tp"))
+
+
+def held_by(rank, tensor, whole):
+    """The elements that a layout says a rank has."""
+    own = (tile.index for tile in tensor.tiles() if rank in tile.devices)
+    return sorted(
+        x for index in own for x in whole[tuple(slice(*i) for i in index)].flatten().tolist()
+    )
+
+
+def piece_by_torch(whole, mesh, placements):
+    for dim, placement in enumerate(placements):
+        if hasattr(placement, "dim"):
+            pieces, _ = placement._split_tensor(whole, mesh.size(dim), with_padding=False)
+            whole = pieces[mesh.get_coordinate()[dim]]
+    return whole
+
+
+@pytest.mark.parametrize("seed", [*range(5), *map(sweep, range(5, 40))])
+def test_tiles_are_torchs_rank_by_rank(seed, tmp_path):
+    rng = random.Random(seed)
+    sizes = rng.choice([(6,), (2, 3), (4, 2), (2, 2, 2)])
+    world, names = math.prod(sizes), tuple("abc"[: len(sizes)])
+    ranks = (
+        torch.arange(world).view(sizes)
+        if seed % 2
+        else torch.arange(world).view(sizes[::-1]).permute(*reversed(range(len(sizes))))
+    )
+    cases = []
+    for _ in range(25):
+        shape = [rng.choice([1, 3, 7, 12, 24]) for _ in range(rng.randint(1, 3))]
+        axes = tuple(name for name in names if rng.random() < 0.8) or names
+        dims = (rng.randrange(len(shape)) for _ in axes)
+        kinds = (
+            [Shard(d)] * 2 + [_StridedShard(d, split_factor=rng.choice([2, 3])), Replicate()]
+            for d in dims
+        )
+        cases.append(
+            (torch.arange(math.prod(shape)).view(shape), axes, list(map(rng.choice, kinds)))
+        )
+    seen = []
+    for rank in range(world):
+        with as_rank(rank, world):
+            root, tensors = DeviceMesh("cpu", ranks, mesh_dim_names=names), {}
+            for number, (whole, axes, placements) in enumerate(cases):
+                local = piece_by_torch(whole, root[axes], placements)
+                geometry = {"shape": whole.shape, "stride": whole.stride()}
+                tensors[f"t{number}"] = DTensor.from_local(
+                    local, root[axes], placements, **geometry
+                )
+            seen.append(layout := sv.layout(tensors))
+            for (name, tensor), (whole, *_) in zip(tensors.items(), cases, strict=True):
+                assert held_by(rank, layout[name], whole) == sorted(
+                    tensor.to_local().flatten().tolist()
+                )
+            assert layout.device_nbytes[rank] == sum(t.to_local().nbytes for t in tensors.values())
+    assert all(layout == seen[0] for layout in seen)
+    seen[0].save(tmp_path / "layout.json")
+    assert sv.load(tmp_path / "layout.json") == seen[0]
+    assert "mesh a=" in Drawn(seen[0].to_html()).text
+
+
+def plan_for(*left_out):
+    columns = (
+        "self_attn.q_proj",
+        "self_attn.k_proj",
+        "self_attn.v_proj",
+        "mlp.gate_proj",
+        "mlp.up_proj",
+    )
+    plan = {name: ColwiseParallel() for name in columns}
+    plan |= {name: RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
+    return {name: style for name, style in plan.items() if not name.startswith(left_out or "-")}
+
+
+def wide(**overrides):
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "tie_word_embeddings": False}
+    return llama(**sizes | {"vocab_size": 64} | overrides)
+
+
+def shard(model, mesh, *left_out):
+    for layer in model.model.layers:
+        parallelize_module(layer, mesh["tp"], plan_for(*left_out))
+        fully_shard(layer, mesh=mesh["dp"])
+    return fully_shard(model, mesh=mesh["dp"])
+
+
+def codes(obj):
+    return [finding.code for finding in sv.layout(obj).findings if finding.severity != "note"]
+
+
+def fix(obj, code):
+    (finding,) = (each for each in sv.layout(obj).findings if each.code == code)
+    assert "sv." not in finding.fix
+    return finding.fix
+
+
+def test_fsdp2_over_tensor_parallelism_with_gradients_and_state(grid):
+    model = wide()
+    with sv.watch(model) as watched:
+        shard(model, grid)
+    assert {change.kind for change in watched.diff.changes} == {"moved"}
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+    model(tokens := torch.ones(2, 4, dtype=torch.long), labels=tokens).loss.backward()
+    optimizer.step()
+    layout = sv.layout({"model": model, "optimizer": optimizer})
+    assert layout.findings == []
+    name = "model.layers.0.self_attn.q_proj.weight"
+    for each in (f"model.{name}", f"model.{name}.grad", f"optimizer.exp_avg.{name}"):
+        assert [tile.devices for tile in layout[each].tiles()] == [
+            (n,) for n in (0, 4, 1, 5, 2, 6, 3, 7)
+        ]
+    assert "[_StridedShard(0, split_factor=4), Shard(0)] on dp=2 × tp=4" in repr(layout[each])
+    assert layout["model.model.norm.weight"].tiles()[1].devices == (4, 5, 6, 7)
+    assert layout["model.model.rotary_emb.inv_freq"].tiles()[0].devices == (3,)
+    assert "rank 7" in str(layout)
+    assert any(name.startswith("model.") for name in sv.layout())
+
+    weight = model.get_parameter(name)
+    state = optimizer.state[weight]
+    state["exp_avg"] = state["exp_avg"].redistribute(placements=[Replicate()] * 2)
+    everything = {"model": model, "optimizer": optimizer}
+    exec(fix(everything, "unlike-parameters"), everything.copy() | {"everything": everything})
+    assert codes(everything) == []
+
+
+def test_hsdp_a_pipelines_stage_and_flattened_dimensions():
+    with as_rank(9, 16):
+        mesh = init_device_mesh("cpu", (2, 2, 2, 2), mesh_dim_names=("pp", "replica", "dp", "cp"))
+        model = fully_shard(nn.Linear(8, 8), mesh=mesh["replica", "dp"])
+        assert [tile.devices for tile in sv.layout(model)["weight"].tiles()] == [
+            (8, 9, 12, 13),
+            (10, 11, 14, 15),
+        ]
+        flat = only(distribute_tensor(torch.ones(8), mesh["dp", "cp"]._flatten("both"), [Shard(0)]))
+        assert flat.placement.spec == (("dp", "cp"),)
+        assert flat.tiles()[1].devices == (9, 13)
+
+
+def test_a_partial_is_a_sum_still_to_be_taken(grid):
+    layout = sv.layout(DTensor.from_local(torch.ones(4, 4), grid, [Shard(0), Partial("avg")]))
+    assert layout["tensor"].placement.unreduced == ("tp",)
+    for phrase in ("Σ 0–3", "to be added over tp", "reduced by avg"):
+        assert phrase in str(layout)
+
+
+def test_a_layer_left_out_of_the_plan(grid):
+    model = shard(wide(), grid, "mlp")
+    assert codes(model) == ["partly-replicated"]
+    code, model = fix(model, "partly-replicated"), wide()
+    exec(code, {"model": model, "mesh": grid})
+    assert codes(shard(model, grid, "mlp")) == []
+
+
+@pytest.mark.parametrize("with_fsdp", [True, False])
+def test_a_large_plain_weight(grid, with_fsdp):
+    model = wide(vocab_size=1024)
+    for layer in model.model.layers:
+        parallelize_module(layer, grid["tp"], plan_for())
+        if with_fsdp:
+            fully_shard(layer, mesh=grid["dp"])
+    assert codes(model) == ["replicated"]
+    exec(fix(model, "replicated"), {"model": model, "mesh": grid})
+    assert "replicated" not in codes(model)
+    assert model(torch.ones(2, 4, dtype=torch.long)).logits.shape == (2, 4, 1024)
+
+
+def test_cut_heads_and_mixed_meshes(grid):
+    model = shard(wide(num_key_value_heads=2), grid)
+    exec(fix(model, "split-heads"), names := {"mesh": grid})
+    assert names["mesh"].shape == (4, 2)
+    assert codes(shard(wide(num_key_value_heads=2), names["mesh"])) == []
+    assert codes(fully_shard(wide(num_key_value_heads=2), mesh=init_device_mesh("cpu", (8,)))) == []
+    other = init_device_mesh("cpu", (4, 2), mesh_dim_names=("dp", "tp"))
+    tensors = {
+        n: distribute_tensor(torch.ones(n, 64), m, [Shard(0), Shard(1)])
+        for n, m in ((64, grid), (32, other))
+    }
+    assert "init_device_mesh(mesh.device_type, (2, 4)" in fix(tensors, "mixed-meshes")
+
+
+def test_a_whole_dtensor_in_a_dict(grid):
+    tensors = {
+        name: distribute_tensor(torch.ones(512, 512), grid, placements)
+        for name, placements in {"a": [Shard(0), Shard(1)], "b": [Replicate()] * 2}.items()
+    }
+    exec(
+        fix(tensors, "replicated"),
+        {"mesh": grid, "model": tensors, "obj": tensors, "tensors": tensors},
+    )
+    assert tensors["b"].placements == tensors["a"].placements
+
+
+def test_fsdp1_says_that_it_is_unknown():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    with as_rank(0, 4):
+        model = FullyShardedDataParallel(nn.Linear(8, 8), device_id=torch.device("cpu"))
+        (finding,) = sv.layout(model).findings
+    assert (finding.code, finding.severity) == ("unknown", "warning")
+    assert "FSDP1" in finding.message
+
+
+def test_a_checkpoints_pickle_runs_nothing(tmp_path):
+    class Touching:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "touched",)
+
+    dcp.save(
+        {"model": {"w": torch.ones(4, 2, dtype=torch.bfloat16)}, "note": "text"},
+        checkpoint_id=tmp_path,
+        no_dist=True,
+    )
+    path = tmp_path / ".metadata"
+    metadata = pickle.loads(good := path.read_bytes())
+    metadata.planner_data = Touching()
+    path.write_bytes(pickle.dumps(metadata))
+    assert [(t.name, t.shape, t.dtype) for t in sv.load(tmp_path).values()] == [
+        ("model.w", (4, 2), "bfloat16")
+    ]
+    for data in (pickle.dumps(Touching()), good[:-40], b""):
+        path.write_bytes(data)
+        with pytest.raises(ValueError, match="is damaged, or is not"):
+            sv.plan(tmp_path, "data=2")
+    assert not (tmp_path / "touched").exists()
+
+
+def test_real_processes_and_their_checkpoint(tmp_path, capsys):
+    code = """
+        import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint.state_dict import get_state_dict
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+        rank, folder = int(sys.argv[1]), sys.argv[2]
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=4)
+        mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        model = torch.nn.Sequential(torch.nn.Linear(3, 10), torch.nn.Linear(3, 5))
+        for weight in model.parameters():
+            weight.data = torch.arange(weight.numel()).float().view(weight.shape)
+        parallelize_module(model, mesh["tp"], {"0": ColwiseParallel()})
+        fully_shard(model, mesh=mesh["dp"])
+        if rank == 0:
+            import shardviz as sv
+
+            sv.show(model), sv.show(), sv.layout(model).save(f"{folder}/layout.json")
+            assert "torchax" not in sys.modules
+            assert not sys.modules["jax._src.xla_bridge"].backends_are_initialized()
+        own = {name: weight.to_local().data for name, weight in model.named_parameters()}
+        torch.save(own, f"{folder}/{rank}.pt")
+        weights, state = get_state_dict(model, torch.optim.Adam(model.parameters(), foreach=False))
+        dcp.save({"model": weights, "optim": state}, checkpoint_id=f"{folder}/checkpoint")
+        dist.destroy_process_group()
+    """
+    environment = clean_environment(GLOO_SOCKET_IFNAME="lo")
+    processes = [
+        subprocess.Popen([*python_command(code), r, tmp_path], env=environment) for r in "0123"
+    ]
+    try:
+        assert [process.wait(300) for process in processes] == [0] * 4
+    finally:
+        for process in processes:
+            process.kill()
+    layout, stored = sv.load(tmp_path / "layout.json"), sv.load(tmp_path / "checkpoint")
+    for rank in range(4):
+        for name, local in torch.load(tmp_path / f"{rank}.pt").items():
+            whole = np.arange(math.prod(layout[name].shape)).reshape(layout[name].shape)
+            assert held_by(rank, layout[name], whole) == local.flatten().tolist()
+    for name, tensor in layout.items():
+        for tile, written in zip(tensor.tiles(), stored[f"model.{name}"].tiles(), strict=True):
+            assert tile.index == written.index
+            assert written.devices[0] in tile.devices
+    assert set(sv.plan(tmp_path / "checkpoint", "data=1")) == {f"model.{name}" for name in layout}
+    assert main(["show", str(tmp_path / "checkpoint"), "-o", str(tmp_path / "stored.json")]) == 0
+    assert capsys.readouterr().out.strip() == str(sv.load(tmp_path / "stored.json"))
