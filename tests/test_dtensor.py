@@ -80,6 +80,8 @@ def test_tiles_are_torchs_rank_by_rank(seed, tmp_path):
         cases.append(
             (torch.arange(math.prod(shape)).view(shape), axes, list(map(rng.choice, kinds)))
         )
+    if torch.__version__ < "2.10":  # where FSDP2 and _split_tensor differ on uneven strides
+        cases = [case for case in cases if _StridedShard not in map(type, case[2])]
     seen = []
     for rank in range(world):
         with as_rank(rank, world):
@@ -207,6 +209,38 @@ def test_a_large_plain_weight(grid, with_fsdp):
     assert model(torch.ones(2, 4, dtype=torch.long)).logits.shape == (2, 4, 1024)
 
 
+def test_weights_that_fsdp2_has_gathered_are_no_fault(grid):
+    model = fully_shard(wide(), mesh=grid["tp"])
+    before = sv.layout(model)
+    model(torch.ones(2, 4, dtype=torch.long))
+    assert not isinstance(model.lm_head.weight, DTensor)
+    assert sv.layout(model) == before
+
+
+@pytest.mark.parametrize("axes", [("dp",), ("dp", "tp")])
+def test_a_fix_keeps_ties_and_takes_the_other_weights_mesh(grid, axes):
+    model, over = (
+        wide(vocab_size=1024, tie_word_embeddings=True),
+        grid[axes]._flatten("all") if axes[1:] else grid[axes],
+    )
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2, 4, dtype=torch.long)).logits.sum().backward()
+    optimizer.step()
+    model.zero_grad()
+    for layer in model.model.layers:
+        fully_shard(layer, mesh=over)
+    exec(fix(model, "replicated"), {"model": model, "mesh": grid})
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.lm_head.weight.device_mesh == over
+    assert codes(model) == []
+    assert codes({"model": model, "optimizer": optimizer}) == ["unlike-parameters"]
+
+    model.extra, kept = nn.Linear(4, 4, device="meta"), model.lm_head.weight
+    exec(fix(model, "meta"), {"model": model, "mesh": grid})
+    assert model.lm_head.weight is kept
+    assert not model.extra.weight.is_meta
+
+
 def test_cut_heads_and_mixed_meshes(grid):
     model = shard(wide(num_key_value_heads=2), grid)
     exec(fix(model, "split-heads"), names := {"mesh": grid})
@@ -231,6 +265,12 @@ def test_a_whole_dtensor_in_a_dict(grid):
         {"mesh": grid, "model": tensors, "obj": tensors, "tensors": tensors},
     )
     assert tensors["b"].placements == tensors["a"].placements
+
+
+def test_a_part_that_contradicts_its_placements_is_unknown(grid):
+    odd = DTensor.from_local(torch.ones(5), grid["tp"], [Shard(0)], shape=(8,), stride=(1,))
+    (finding,) = sv.layout(odd).findings
+    assert "is 5, where its placements give 2" in finding.message
 
 
 def test_fsdp1_says_that_it_is_unknown():

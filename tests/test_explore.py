@@ -7,6 +7,7 @@ import ipywidgets as widgets
 import jax
 import numpy as np
 import pytest
+import torch
 from flax import nnx
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
@@ -320,6 +321,7 @@ def test_a_pinned_plan_is_compared_in_a_few_rows():
     assert "adam.mu" not in diff
 
 
+@pytest.mark.filterwarnings("ignore:The default datetime adapter")  # from IPython 7
 def test_a_picture_is_displayed_beside_the_widget():
     InteractiveShell.instance()
     try:
@@ -330,3 +332,12 @@ def test_a_picture_is_displayed_beside_the_widget():
     still, live = (output.data for output in captured.outputs)
     assert "Fits" in Drawn(still["text/html"]).text
     assert "application/vnd.jupyter.widget-view+json" in live
+
+
+def test_a_sample_and_a_batch_outlast_a_change_of_job():
+    model, sample = torch.nn.Linear(8, 8), torch.ones(1, 8)
+    explorer = sv.explore(model, "data=4", chip="v5e", job=sv.Training(12), sample=sample)
+    for kind in ("", "serve", "train"):
+        set_all(explorer, kind=kind)
+        assert not sv.diff(run_code(explorer, model=model, sample=sample), explorer.layout_plan)
+    assert explorer.layout_plan.job.batch == 12

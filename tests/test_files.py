@@ -176,3 +176,15 @@ def test_a_new_field_on_a_chip_changes_no_file(tmp_path, monkeypatch):
     monkeypatch.setitem(CHIPS, "v5e", richer(**asdict(CHIPS["v5e"]), watts=200))
     assert save("after.json") == before
     assert sv.load(tmp_path / "before.json")._snapshot.chip.watts == 200
+
+
+def test_version_2_keeps_a_job_and_strided_ranks():
+    plan, ranks = (
+        sv.load(ROOT / f"tests/saved/version-2-{name}.json") for name in ("job", "ranks")
+    )
+    assert plan.job == sv.Training(2**18, remat="none", microbatches=1)
+    assert not plan.estimate.fits
+    assert "sv.Training(" in plan.findings[0].fix
+    assert [(tile.index, tile.devices) for tile in ranks["w"].tiles()] == [
+        (((2 * n, 2 * n + 2),), (n % 2,)) for n in range(4)
+    ]

@@ -261,3 +261,18 @@ def test_what_a_config_leaves_out_is_said():
     assert "without an output head" in estimate(hf.T5Config(), sv.Training(2, 8)).assumptions[0]
     with pytest.raises(ValueError, match="has 1,024 positions"):
         estimate(hf.GPT2Config(), sv.Training(2, 4096))
+
+
+def test_a_mode_still_misses_the_attention_inside_multihead_attention():
+    """When this fails, torch_fakes.with_attention can go."""
+    seen = []
+
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, _, args=(), kwargs=None):
+            seen.append(function.__name__)
+            return function(*args, **kwargs or {})
+
+    with Watcher():
+        nn.MultiheadAttention(8, 2)(*[torch.ones(2, 2, 8)] * 3, need_weights=False)
+    assert "multi_head_attention_forward" in seen
+    assert "scaled_dot_product_attention" not in seen

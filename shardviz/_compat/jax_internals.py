@@ -154,3 +154,8 @@ def dependents(program: Any, is_source: Sequence[bool]) -> list[bool]:
             made = dependents(inner, given)
         reached.update(id(v) for v, is_made in zip(equation.outvars, made, strict=True) if is_made)
     return [id(variable) in reached for variable in program.outvars]
+
+
+def inner_programs(equation: Any) -> list[Any]:
+    """The jaxprs that an equation runs."""
+    return list(core.jaxprs_in_params(equation.params))

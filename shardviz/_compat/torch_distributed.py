@@ -58,3 +58,15 @@ def root_of(mesh: Any) -> Any:
 def ranks_of(mesh: Any) -> NDArray[np.int64]:
     with without_modes(), torch.device("cpu"):
         return np.array(mesh.mesh.tolist(), np.int64)
+
+
+def resharded(module: Any) -> dict[int, Any]:
+    """FSDP2's own parameters, by the ids of the gathered ones that stand in for them for now."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    own = (each for group in filter(None, groups) for each in group.fsdp_params)
+    return {
+        id(getattr(each._module_info.module, each._module_info.param_name)): each.sharded_param
+        for each in own
+        if each.sharded_state.name != "SHARDED"
+    }

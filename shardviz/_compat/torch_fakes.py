@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only
 
@@ -47,3 +47,22 @@ def flattened(tree: Any) -> list[Any]:
 
 def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
     return tree_map_only(torch.Tensor, function, tree)
+
+
+def with_attention(
+    attend: Callable[..., Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Runs nn.MultiheadAttention's forward, inside which no mode sees the call of attention."""
+    functional: Any = torch.nn.functional
+    theirs = functional.scaled_dot_product_attention
+
+    def ours(q: Any, k: Any, v: Any, *rest: Any, **options: Any) -> Any:
+        if not isinstance(q, FakeTensor):  # another thread's
+            return theirs(q, k, v, *rest, **options)
+        return attend(q, k, v, rest[2] if len(rest) > 2 else options.get("is_causal", False))
+
+    functional.scaled_dot_product_attention = ours
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        functional.scaled_dot_product_attention = theirs

@@ -25,6 +25,9 @@ _KINDS_OF = {
 """The kinds of job for which a control is shown, if not for all."""
 
 
+_ALSO_BLAMED = {"group": "dims", "mesh": "dims"}
+
+
 def _field(kind: Any, label: str, width: int, **traits: Any) -> Any:
     control = kind(description=label, layout={"width": f"{width}px"}, **traits)
     return control.add_class("shardviz-field")
@@ -108,7 +111,7 @@ class Controls:
                 _set(control, getattr(state, name))
             for name, control in (*self.by_name.items(), ("fewest", self.fewest)):
                 show(control, state.kind in _KINDS_OF.get(name, KINDS.values()))
-                _mark(control, name in refused or ("dims" in refused and name in ("group", "mesh")))
+                _mark(control, name in refused or _ALSO_BLAMED.get(name) in refused)
             self._draw_dims(reading, state, "dims" in refused)
         finally:
             self._is_drawing = False

@@ -40,7 +40,7 @@ def refusals(refused: Refusals) -> str:
         return Notice("error", "", headline, detail, "")
 
     last = muted("Nothing is planned until the marked input is mended.")
-    return html.rows([*map(notice, refused.values()), last])
+    return html.rows([*map(notice, dict.fromkeys(refused.values())), last])
 
 
 def verdict(outcome: Outcome, plan: "Layout") -> str:

@@ -38,7 +38,7 @@ def blaming(refusals: Refusals, control: str) -> Iterator[None]:
     try:
         yield
     except BAD_INPUT as error:
-        refusals["batch" if isinstance(error, Indivisible) else control] = error
+        refusals[control] = error
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ def outcome_of(reading: Reading) -> Outcome | Refusals:
     try:
         plan = subject.plan(sizes, reading.sharder(sizes), terms)
     except Indivisible as error:
-        return {"batch": error}
+        return dict.fromkeys(["batch", *["microbatches"] * bool(reading.state.microbatches)], error)
     except ShardingError as error:
         return {"dims" if reading.state.overrides else "strategy": error}
     except BAD_INPUT as error:

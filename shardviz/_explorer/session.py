@@ -88,7 +88,7 @@ class Session:
         length = subject.usual_length if subject else None
         return replace(
             state,
-            batch=str(_SEQUENCES_A_DEVICE[state.kind] * state.devices),
+            batch=state.batch or str(_SEQUENCES_A_DEVICE[state.kind] * state.devices),
             length=state.length or str(length or ""),
             chip=state.chip or _USUAL_CHIP,
         )

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardviz._compat.checkpoint_pickles import StoredTensor, stored_tensors
 from shardviz._records import words
-from shardviz._records.dtypes import ITEMSIZES
+from shardviz._records.dtypes import ITEMSIZES, is_float
 from shardviz._records.placement import MAX_RANK, META, RANK, UNKNOWN, Placement
 from shardviz._records.snapshot import MAX_TENSORS, Snapshot
 from shardviz._records.tensor import TensorLayout
@@ -43,9 +43,10 @@ def read(metadata: Path) -> Snapshot:
 
 
 def weights(metadata: Path) -> list[TensorLayout]:
-    """As shapes to plan with, and without an optimizer's state, which a plan adds by itself."""
+    """As shapes to plan with, and without counters, random state or an optimizer's state."""
     tensors = read(metadata).tensors
-    kept = [tensor for tensor in tensors if tensor.kind != "optimizer state"] or tensors
+    own = (tensor for tensor in tensors if tensor.kind != "optimizer state")
+    kept = [tensor for tensor in own if is_float(tensor.dtype) or len(tensor.shape) > 1] or tensors
     return [replace(t, placement=META, cuts=(), note="", kind="") for t in kept]
 
 

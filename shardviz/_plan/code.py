@@ -24,7 +24,7 @@ def plan_code(
     model = model if planner.name is None else quoted(planner.name)
     options = terms._asdict() | {"dtype": terms.dtype and dtype_name(terms.dtype), "job": None}
     given = "".join(f", {key}={json.dumps(value)}" for key, value in options.items() if value)
-    given += ", job=job" * bool(terms.job) + ", sample=sample" * planner.has_sample
+    given += (", job=job" + ", sample=sample" * planner.has_sample) * bool(terms.job)
     setting_up = _set_up(planner, sizes, terms) if terms.job else []
     uses_torch = any("torch." in line for line in setting_up)
     lines = ["import shardviz as sv", *imports, *["import torch"] * uses_torch, ""]

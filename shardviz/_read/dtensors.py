@@ -8,11 +8,13 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from shardviz._compat import torch_distributed
 from shardviz._compat.torch_distributed import is_dtensor, local_tensor
 from shardviz._read import rank_meshes
+from shardviz._records import words
 from shardviz._records.placement import RANK, UNKNOWN, DeviceMesh, Placement
 from shardviz._records.tensor import MAX_PIECES, Runs, TensorLayout
 
@@ -39,6 +41,11 @@ def read_dtensor(tensor: Any, blank: TensorLayout) -> TensorLayout:
         return replace(
             blank, placement=UNKNOWN, note="a DTensor that is strided into too many pieces"
         )
+    if (expected := _own_shape(own, dims)) not in (None, tuple(local.shape)):
+        shapes = (
+            f"{words.shape(local.shape)}, where its placements give {words.shape(expected or ())}"
+        )
+        return replace(blank, note=f"a DTensor whose part on this rank is {shapes}")
     is_offloaded = local.device.type == "cpu" and tensor.device_mesh.device_type != "cpu"
     placement = Placement(
         rank_meshes.with_siblings(own, world),
@@ -49,7 +56,7 @@ def read_dtensor(tensor: Any, blank: TensorLayout) -> TensorLayout:
     is_strided = any(dim.is_strided for dim in dims)
     notes = ["strided: a rank holds several pieces"] * is_strided + ["no data yet"] * local.is_meta
     notes += (
-        f"its terms are reduced by {op}"
+        f"(reduced by {op}, in place of the sum)"
         for op in sorted({p.reduction for p in parts} - {"", "sum"})
     )
     return replace(
@@ -88,6 +95,26 @@ class _Dimension(NamedTuple):
     is_strided: bool
     is_usual: bool
     """Whether it is cut as JAX would cut it."""
+
+
+def _this_rank() -> int:
+    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+
+
+def _own_shape(mesh: DeviceMesh, dims: list[_Dimension]) -> tuple[int, ...] | None:
+    """Of this rank's part, unless it is no member of the mesh."""
+    if (rank := _this_rank()) not in mesh.ids:
+        return None
+    at = dict(
+        zip(mesh.sizes, np.unravel_index(mesh.ids.index(rank), mesh.id_array.shape), strict=True)
+    )
+    shape = []
+    for dim in dims:
+        position = 0
+        for axis in dim.axes:
+            position = position * mesh.sizes[axis] + int(at[axis])
+        shape.append(dim.edges[position + 1] - dim.edges[position])
+    return tuple(shape)
 
 
 @lru_cache(maxsize=1024)
@@ -159,7 +186,6 @@ def among_ranks(tensors: Sequence[Any], layouts: list[TensorLayout]) -> list[Ten
     widest = max(
         meshes, key=lambda m: (rank_meshes.OTHERS not in m.sizes, len(m.axes)), default=None
     )
-    rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
 
     def placed(tensor: Any, layout: TensorLayout) -> TensorLayout:
         mesh = layout.placement.mesh
@@ -170,7 +196,9 @@ def among_ranks(tensors: Sequence[Any], layouts: list[TensorLayout]) -> list[Ten
             return layout
         if tensor.device.type != example.device_mesh.device_type:
             return layout
-        own = Placement(DeviceMesh((), [rank], RANK, named=False), ((),) * len(layout.shape))
+        own = Placement(
+            DeviceMesh((), [_this_rank()], RANK, named=False), ((),) * len(layout.shape)
+        )
         where = f", on {tensor.device}" * (tensor.device.type != "cpu")
         return replace(layout, placement=own, note=f"a plain tensor, this rank's own{where}")
 

@@ -43,6 +43,7 @@ def leaves(
     # The stack is explicit, so that depth is no limit; `ancestors` breaks reference cycles.
     stack: list[tuple[object, Iterator[Member]]] = [(None, iter([Member("", obj)]))]
     ancestors: set[int] = set()
+    resharded: dict[int, Any] = {}
     for _ in range(_MAX_VISITS):
         if not stack:
             return found
@@ -52,7 +53,8 @@ def leaves(
         elif isinstance(member.value, _ATOMS) or id(member.value) in ancestors:
             continue
         elif not flax_internals.is_nnx_variable(member.value) and is_tensor(member.value):
-            found.append(member)
+            stored = resharded.get(id(member.value))
+            found.append(member if stored is None else member._replace(value=stored))
             if len(found) > MAX_TENSORS:
                 break
         else:
@@ -60,6 +62,12 @@ def leaves(
                 continue
             if modules is not None and (is_module(member.value) or _has_heads(member.value)):
                 modules[member.name] = member.value
+            if (fsdp := sys.modules.get("torch.distributed.fsdp")) and isinstance(
+                member.value, getattr(fsdp, "FSDPModule", ())
+            ):
+                from shardviz._compat import torch_distributed
+
+                resharded |= torch_distributed.resharded(member.value)
             ancestors.add(id(member.value))
             stack.append((member.value, iter(_children(member, modules, optimizers))))
     raise ValueError(

@@ -259,7 +259,10 @@ def tensor_facts(tensor: TensorLayout) -> Stack:
         even = tensor.shard_nbytes * len(mesh) == tensor.nbytes * tensor.copies
         shard = f"{words.shape(tensor.shard_shape)}, {words.size(tensor.shard_nbytes)}"
         lines = [
-            Line.of(Span(placement.code, "code"), Span(f"on {mesh}", "muted"))
+            Line.of(
+                Span(placement.code, "code"),
+                Span(f"{'strided, ' * bool(tensor.strides)}on {mesh}", "muted"),
+            )
             if mesh.named
             else Line.of(str(placement)),
             Line.of(f"{'each' if even else 'largest'} shard {shard}"),

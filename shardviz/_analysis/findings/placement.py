@@ -85,8 +85,20 @@ def left_plain(snapshot: Snapshot) -> Iterator[Finding]:
             total(large) * (len(snapshot.meshes[0]) - 1),
             f"{subject(large, 'is', 'are', 'large tensor')} plain among DTensors, and so whole.",
             f"This rank holds {words.size(total(large))} of these, as does every rank that runs "
-            "the same code. FSDP2 also leaves weights so between a forward and a backward pass.",
+            "the same code.",
             remedies.Shard(),
+        )
+    state = [t for t in own if t.kind == "optimizer state" and t.name not in following]
+    if stale := [tensor for tensor in state if is_large_weight(tensor)]:
+        yield finding(
+            "unlike-parameters",
+            "warning",
+            stale,
+            total(stale),
+            f"{subject(stale, 'is', 'are', 'optimizer tensor')} plain, and for no parameter here.",
+            "An optimizer that was made before the model was sharded trains the old parameters. "
+            "Make it afterwards.",
+            None,
         )
 
 

@@ -12,10 +12,8 @@ from shardviz._analysis.fixes.for_programs import program_fix
 from shardviz._analysis.fixes.for_ranks import RankFixes
 from shardviz._records.communication import Program
 from shardviz._records.finding import SEVERITIES, Finding
-from shardviz._records.remedies import ClearOutputs, ProgramRemedy, Retie
+from shardviz._records.remedies import ClearOutputs, ProgramRemedy
 from shardviz._records.snapshot import Snapshot
-
-_IN_ANY_TERMS = Retie | ClearOutputs
 
 
 def with_fixes(
@@ -31,7 +29,7 @@ def with_fixes(
     def code(finding: Finding) -> str:
         if isinstance(finding.remedy, ProgramRemedy):
             return program_fix(finding.remedy, program)
-        if has_ranks and finding.remedy and not isinstance(finding.remedy, _IN_ANY_TERMS):
+        if has_ranks and finding.remedy and not isinstance(finding.remedy, ClearOutputs):
             return RankFixes(snapshot, earlier, for_layout).code(finding)
         return for_layout.code(finding.remedy, finding.names) if finding.remedy else ""
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from shardviz._analysis.fixes.for_layouts import LayoutFixes
 from shardviz._analysis.fixes.literals import commented
 from shardviz._analysis.pairing import is_gradient, parameter_of
-from shardviz._analysis.suggestions import Suggester, storage_axes, used_axes
+from shardviz._analysis.suggestions import Suggester, storage_axes
 from shardviz._records import remedies
 from shardviz._records.finding import Finding
 from shardviz._records.placement import DeviceMesh, Placement, Spec
@@ -20,6 +20,7 @@ from shardviz._records.words import quoted
 
 _MESH = "mesh is your DeviceMesh"
 _TENSOR = "import torch.distributed.tensor as dt; "
+_FSDP = "from torch.distributed.fsdp import fully_shard; "
 _AS_PARAMETER = (
     "dt.distribute_tensor(t.full_tensor() if isinstance(t, dt.DTensor) else t, p.device_mesh, "
     "p.placements)"
@@ -43,9 +44,16 @@ class RankFixes:
             return ""
         first = next(iter(owners))
         if finding.code in ("meta", "on-host"):
-            call = "to_empty(device=" if finding.code == "meta" else "to("
-            then = "then load its weights" * (finding.code == "meta")
-            return commented(f"{first.code}.{call}mesh.device_type)", first.meaning, _MESH, then)
+            call = "to_empty(recurse=False, device=" if finding.code == "meta" else "to("
+            modules = _modules(first, [name.rpartition(".")[0] for name in owners[first]])
+            then = "then load their weights" * (finding.code == "meta")
+            code = f"[m.{call}mesh.device_type) for m in {modules}]"
+            return commented(code, first.meaning, _MESH, then)
+        if finding.code == "lost-tie":
+            tied = [name for tensor in tensors for name in (tensor.lost_tie, tensor.name)]
+            modules = _modules(first, [first.own_name(name).rpartition(".")[0] for name in tied])
+            remark = "tied weights need one group: do this first on a fresh model, on FSDP's mesh"
+            return commented(f"{_FSDP}fully_shard({modules}, mesh=mesh)", first.meaning, remark)
         if finding.code in ("split-heads", "mixed-meshes", "one-device", "uneven"):
             return self._one_mesh(mesh, tensors if finding.code == "split-heads" else [])
         if finding.code == "unlike-parameters":
@@ -86,7 +94,9 @@ class RankFixes:
             f"init_device_mesh(mesh.device_type, {tuple(sizes.values())}, mesh_dim_names={names})"
         )
         code = f"from torch.distributed.device_mesh import init_device_mesh; mesh = {make}"
-        return commented(code, _MESH, "then shard a fresh model on slices of this one mesh")
+        return commented(
+            code, _MESH, "keep any pipeline dimension, and shard a fresh model on slices of it"
+        )
 
     def _like_parameters(self, tensor: TensorLayout, owner: Variable) -> str:
         if is_gradient(tensor):
@@ -108,38 +118,46 @@ class RankFixes:
         mesh: DeviceMesh,
     ) -> tuple[str, str, str]:
         """The import, the call and a remark. A weight that is whole goes to FSDP if it can."""
-        storage, used = (
-            storage_axes(self._snapshot),
-            used_axes(self._snapshot) if self._snapshot.meshes else [],
+        storage = storage_axes(self._snapshot)
+        holders = {
+            name: [model.own_name(each).rpartition(".")[0] for each in weight.names]
+            for name, weight in weights.items()
+        }
+        stored = (
+            model.own_name(t.name)
+            for t in self._snapshot.tensors
+            if t.kind == "parameter" and t.name.startswith(model.prefix)
+            if any(t.placement.spec) and storage.issuperset(sum(t.placement.spec, ()))
         )
-        modules = {name: name.rpartition(".")[0] for name in weights}
-        data = [axis for axis in mesh.sizes if axis in storage and axis in used]
-        if data and all(t.placement.is_ranks_own for t in weights.values()):
-            over = _sliced(
-                mesh, [axis for axis in mesh.sizes if axis in storage or axis not in used]
-            )
-            listed = ", ".join(map(quoted, dict.fromkeys(modules.values())))
-            code = f"[fully_shard({model.code}.get_submodule(n), mesh={over}) for n in [{listed}]]"
-            return (
-                "from torch.distributed.fsdp import fully_shard; ",
-                code,
-                "before the optimizer is made",
-            )
-        styles, over = {}, ""
+        if (sibling := next(stored, "")) and all(
+            t.placement.is_ranks_own for t in weights.values()
+        ):
+            over = f"{model.code}.get_parameter({quoted(sibling)}).device_mesh"
+            groups = dict.fromkeys(_modules(model, names) for names in holders.values())
+            code = "; ".join(f"fully_shard({group}, mesh={over})" for group in groups)
+            return _FSDP, code, "before the optimizer is made"
+        styles, over = dict[str, str](), ""
         for name, weight in weights.items():
-            had = sum(weight.placement.spec, ())
-            for dim, axes in enumerate(specs[name]):
-                for axis in (a for a in axes if a not in had and a not in storage):
-                    is_rowwise = dim == (0 if "embed" in name else 1)
-                    style = "RowwiseParallel(input" if is_rowwise else "ColwiseParallel(output"
-                    styles[modules[name]], over = (
-                        f"tp.{style}_layouts=dt.Replicate())",
-                        _sliced(mesh, [axis]),
-                    )
+            new = {axis: dim for dim, axes in enumerate(specs[name]) for axis in axes}
+            for axis in sorted(new.keys() - storage - {*sum(weight.placement.spec, ())}):
+                over = _sliced(mesh, [axis])
+                styles |= {module: _style(module, new[axis]) for module in holders[name]}
         plan = ", ".join(f"{quoted(name)}: {style}" for name, style in styles.items())
         code = f"tp.parallelize_module({model.code}, {over}, {{{plan}}})" if styles else ""
+        code += f"; {model.code}.tie_weights()" * any(w.aliases and code for w in weights.values())
         remark = "do it where the model is set up, before any fully_shard"
         return _TENSOR + "import torch.distributed.tensor.parallel as tp; ", code, remark
+
+
+def _modules(model: Variable, names: Iterable[str]) -> str:
+    return f"[*map({model.code}.get_submodule, [{', '.join(map(quoted, dict.fromkeys(names)))}])]"
+
+
+def _style(module: str, dim: int) -> str:
+    """It takes and gives whole activations, so it is right whatever its neighbours do."""
+    is_rowwise = "embed" in module or (dim == 1 and "head" not in module)
+    style = "RowwiseParallel(input" if is_rowwise else "ColwiseParallel(output"
+    return f"tp.{style}_layouts=dt.Replicate())"
 
 
 def _sliced(mesh: DeviceMesh, axes: Iterable[str]) -> str:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.extend import core
 
-from shardviz._compat import flax_internals
+from shardviz._compat import flax_internals, jax_internals
 from shardviz._model.passes.graph import Graph, Rule, Value
 from shardviz._model.passes.samples import Pass, SampleCall, Stand
 from shardviz._read.leaves import Modules, leaves
@@ -112,7 +112,7 @@ class _Reader(Graph):
 
     def _equation(self, equation: Any, given: list[_Array]) -> list[_Array]:
         name, options = equation.primitive.name, equation.params
-        inner = list(core.jaxprs_in_params(options))
+        inner = jax_internals.inner_programs(equation)
         if name == "scan":
             return self._scan(equation, inner[0], given)
         if name in ("while", "pallas_call"):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shardviz._compat import transformers_facts, transformers_passes
-from shardviz._compat.torch_fakes import OpWatcher, faked, flattened, map_tensors
+from shardviz._compat.torch_fakes import OpWatcher, faked, flattened, map_tensors, with_attention
 from shardviz._model.blocks import blocks_of, settings_of
 from shardviz._model.passes.graph import Layer, Value
 from shardviz._model.passes.samples import Pass, SampleCall, Stand
@@ -85,7 +85,7 @@ def _hand_over(model: torch.nn.Module, graph: TorchGraph, is_serving: bool) -> b
         if transformers_passes.is_experts(module):
             vars(module)["forward"] = partial(graph.route, module)
         elif isinstance(module, torch.nn.MultiheadAttention):
-            vars(module)["forward"] = partial(_inside_watcher, graph, module.forward)
+            vars(module)["forward"] = partial(with_attention, graph.attend, module.forward)
     names, once = {id(module): name for name, module in model.named_modules()}, _Once(graph)
     for block in dict.fromkeys(blocks_of(model)):
         weights = tuple((p.shape, graph.value(p).needs_grad) for p in block.parameters())
@@ -94,23 +94,6 @@ def _hand_over(model: torch.nn.Module, graph: TorchGraph, is_serving: bool) -> b
         kind = weights, tied, settings_of(block)
         vars(block)["forward"] = partial(once.run, names[id(block)], kind, block.forward)
     return transformers_passes.hand_over_attention(model, graph.attend, always=is_serving)
-
-
-def _inside_watcher(
-    graph: TorchGraph, forward: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
-    """A mode is off within a function that it has seen, so it would miss this one's attention."""
-    functional = torch.nn.functional
-    theirs = functional.scaled_dot_product_attention
-
-    def attend(q: Any, k: Any, v: Any, _: Any, __: float, is_causal: bool) -> Any:
-        return graph.attend(q, k, v, is_causal)
-
-    functional.scaled_dot_product_attention = attend  # type: ignore[assignment]
-    try:
-        return forward(*args, **kwargs)
-    finally:
-        functional.scaled_dot_product_attention = theirs
 
 
 class _Once:
