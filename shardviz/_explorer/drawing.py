@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from shardviz._api.layout import Layout
 
 _SHOWN_LINES = 3
-_STEPS_AROUND = range(-3, 4)
+_STEPS_AROUND = range(-2, 3)
 _TERMS = {
     "mesh": "data splits the batch and the stored weights, model each layer's work, expert the "
     "experts, and replica only the batch.",

@@ -138,12 +138,11 @@ class Explorer(widgets.VBox):
 
     def _draw(self, state: State, outcome: Outcome | dict[str, Exception]) -> None:
         refused = {} if isinstance(outcome, Outcome) else outcome
-        parts, offers = dict.fromkeys(("problem", "verdict", "charts", "terms"), ""), Offers()
+        parts, offers = dict.fromkeys(("problem", "verdict", "terms"), ""), Offers()
         self._controls.draw(self._session.read(state), refused)
         if isinstance(outcome, Outcome):
             plan, offers = self._as_layout(outcome.plan), offers_for(outcome)
             parts |= {"verdict": drawing.verdict(outcome, plan), "terms": drawing.terms(state.kind)}
-            parts["charts"] = drawing.both_charts(outcome)
             self._outcome, self._plan = outcome, plan
             self._pinned = (self._pinned or outcome.plan) if state.pinned else None
         else:
@@ -159,6 +158,8 @@ class Explorer(widgets.VBox):
         if self._folds and refused.keys() & {"mesh", "strategy", "microbatches", "dims"}:
             self._folds["hand"].selected_index = 0
         self._draw_folds()
+        # Last, since it takes a search for each number of devices.
+        self._html["charts"].value = "" if refused else drawing.both_charts(self._outcome)
         self._draw_still(offers)
 
     def _open_tensors(self, state: State) -> None:

@@ -127,7 +127,9 @@ def comparison(before: Estimate | None, after: Estimate | None) -> list[Block]:
         (old, was), (new, now) = (side.get(name, (0, "–")) for side in sides)
         change = f"{new / old - 1:+.0%}".replace("-", "−") if old and new and was != now else ""
         label = Span(name[1], "strong" if name[0] % 2 == 0 else "")
-        rows.append(Row((Line.of(label), *map(Line.of, (was, now, change)))))
+        rows.append(
+            Row((Line.of(label), *map(muted if name[0] < 0 else Line.of, (was, now, change))))
+        )
     columns = Column("estimate"), *(Column(title, True) for title in ("before", "after", "change"))
     return [Table(columns, (Group(None, tuple(rows)),))]
 

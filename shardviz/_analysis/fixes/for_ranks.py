@@ -5,10 +5,11 @@ model is set up. Other tensors can be moved as they are.
 """
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 
 from shardviz._analysis.fixes.for_layouts import LayoutFixes
-from shardviz._analysis.fixes.literals import commented
+from shardviz._analysis.fixes.literals import commented, patterns
 from shardviz._analysis.pairing import is_gradient, parameter_of
 from shardviz._analysis.suggestions import Suggester, storage_axes
 from shardviz._records import remedies
@@ -20,6 +21,7 @@ from shardviz._records.words import quoted
 
 _MESH = "mesh is your DeviceMesh"
 _TENSOR = "import torch.distributed.tensor as dt; "
+_ROWWISE = re.compile("embed|wte|down|^(o|out)_proj$|^w[o2]$|fc2")
 _FSDP = "from torch.distributed.fsdp import fully_shard; "
 _AS_PARAMETER = (
     "dt.distribute_tensor(t.full_tensor() if isinstance(t, dt.DTensor) else t, p.device_mesh, "
@@ -136,14 +138,16 @@ class RankFixes:
             groups = dict.fromkeys(_modules(model, names) for names in holders.values())
             code = "; ".join(f"fully_shard({group}, mesh={over})" for group in groups)
             return _FSDP, code, "before the optimizer is made"
-        styles, over = dict[str, str](), ""
+        modules, over = list[str](), ""
         for name, weight in weights.items():
-            new = {axis: dim for dim, axes in enumerate(specs[name]) for axis in axes}
-            for axis in sorted(new.keys() - storage - {*sum(weight.placement.spec, ())}):
-                over = _sliced(mesh, [axis])
-                styles |= {module: _style(module, new[axis]) for module in holders[name]}
-        plan = ", ".join(f"{quoted(name)}: {style}" for name, style in styles.items())
-        code = f"tp.parallelize_module({model.code}, {over}, {{{plan}}})" if styles else ""
+            for axis in sorted(
+                {*sum(specs[name], ())} - storage - {*sum(weight.placement.spec, ())}
+            ):
+                over, modules = _sliced(mesh, [axis]), modules + holders[name]
+        others = {model.own_name(name).rpartition(".")[0] for name in self._snapshot.by_name}
+        globs = patterns(dict.fromkeys(modules, ()), list(others))
+        plan = ", ".join(f"{quoted(name)}: {_style(name)}" for name in globs)
+        code = f"tp.parallelize_module({model.code}, {over}, {{{plan}}})" if modules else ""
         code += f"; {model.code}.tie_weights()" * any(w.aliases and code for w in weights.values())
         remark = "do it where the model is set up, before any fully_shard"
         return _TENSOR + "import torch.distributed.tensor.parallel as tp; ", code, remark
@@ -153,9 +157,9 @@ def _modules(model: Variable, names: Iterable[str]) -> str:
     return f"[*map({model.code}.get_submodule, [{', '.join(map(quoted, dict.fromkeys(names)))}])]"
 
 
-def _style(module: str, dim: int) -> str:
+def _style(module: str) -> str:
     """It takes and gives whole activations, so it is right whatever its neighbours do."""
-    is_rowwise = "embed" in module or (dim == 1 and "head" not in module)
+    is_rowwise = _ROWWISE.search(module.rpartition(".")[2])
     style = "RowwiseParallel(input" if is_rowwise else "ColwiseParallel(output"
     return f"tp.{style}_layouts=dt.Replicate())"
 
