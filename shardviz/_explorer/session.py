@@ -84,8 +84,9 @@ class Session:
     def _with_a_sensible_job(self, state: State) -> State:
         if not state.kind:
             return replace(state, takes_best=False)
-        subject = self.read(state).subject
-        length = subject.usual_length if subject else None
+        subject, length = self.read(state).subject, None
+        with contextlib.suppress(*BAD_INPUT):  # the outcome will say it
+            length = subject.usual_length if subject else None
         return replace(
             state,
             batch=state.batch or str(_SEQUENCES_A_DEVICE[state.kind] * state.devices),

@@ -177,7 +177,7 @@ def _moved(
 ) -> str:
     """For a tensor by itself, or those of a flat dict."""
     lines = []
-    for name, tensor in tensors.items():
+    for name, tensor in (item for item in tensors.items() if not item[1].kind):
         place = variable.code if name == "tensor" else f"{variable.code}[{quoted(name)}]"
         whole = place if tensor.placement.is_ranks_own else f"{place}.full_tensor()"
         order = list(mesh.sizes)
