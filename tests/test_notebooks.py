@@ -29,6 +29,8 @@ def code_cells(path):
 @each_notebook
 def test_only_public_names_are_used(path):
     code = "\n".join(cell.source for cell in code_cells(path))
+    # Torch has its fake process group nowhere else.
+    code = code.replace("from torch.testing._internal.distributed.fake_pg import FakeStore", "")
     assert set(re.findall(r"\bsv\.(\w+)", code)) <= {*sv.__all__, "interop"}
     assert set(re.findall(r"\binterop\.(\w+)", code)) <= set(sv.interop.__all__)
     assert not re.findall(r"[\w)\]]\._[a-z]\w*|import _\w+", code)

@@ -6,9 +6,9 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from shardviz._explorer.outcomes import Reading
+from shardviz._explorer.outcomes import ReadInputs
 from shardviz._explorer.session import Session
-from shardviz._explorer.state import KINDS, State
+from shardviz._explorer.state import KINDS, Inputs
 from shardviz._records.chips import CHIPS
 from shardviz._records.jobs import REMAT
 from shardviz._records.placement import Spec
@@ -102,7 +102,7 @@ class Controls:
     def some(self, *names: str) -> list[widgets.Widget]:
         return [self.by_name[name] for name in names]
 
-    def draw(self, reading: Reading, refused: Collection[str]) -> None:
+    def draw(self, reading: ReadInputs, refused: Collection[str]) -> None:
         state, self._is_drawing = reading.state, True
         try:
             groups = tuple(reading.subject.groups if reading.subject else (state.group,))
@@ -116,7 +116,7 @@ class Controls:
         finally:
             self._is_drawing = False
 
-    def _draw_dims(self, reading: Reading, state: State, is_refused: bool) -> None:
+    def _draw_dims(self, reading: ReadInputs, state: Inputs, is_refused: bool) -> None:
         self._spec = spec = self._session.spec_on_show(reading)
         shape = reading.subject.groups[state.group][0].shape if reading.subject else ()
         splits = [

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from shardviz._analysis.changes import changes
 from shardviz._explorer.meshes import Offers
-from shardviz._explorer.outcomes import Outcome, Refusals
+from shardviz._explorer.outcomes import Planned, Refusals
 from shardviz._records.errors import ShardingError
 from shardviz._records.snapshot import Snapshot
 from shardviz._views import charts, estimates, html
@@ -43,7 +43,7 @@ def refusals(refused: Refusals) -> str:
     return html.rows([*map(notice, dict.fromkeys(refused.values())), last])
 
 
-def verdict(outcome: Outcome, plan: "Layout") -> str:
+def verdict(outcome: Planned, plan: "Layout") -> str:
     if (estimate := outcome.plan.estimate) is None:
         return ""
     # The ranking below stands for the fix of a job that doesn't fit.
@@ -52,7 +52,7 @@ def verdict(outcome: Outcome, plan: "Layout") -> str:
     return html.rows([*blocks, *estimates.remarks(estimate)])
 
 
-def both_charts(outcome: Outcome) -> str:
+def both_charts(outcome: Planned) -> str:
     estimate, searcher = outcome.plan.estimate, outcome.reading.searcher()
     if estimate is None or outcome.plan.chip is None:
         return ""
@@ -74,7 +74,7 @@ def terms(kind: str) -> str:
     return html.rows([Line.of(Span(name, "strong"), Span(_TERMS[name], "muted")) for name in names])
 
 
-def difference(pinned: Snapshot, outcome: Outcome) -> str:
+def difference(pinned: Snapshot, outcome: Planned) -> str:
     found = changes(pinned, outcome.plan)
     page = diff_page(pinned, outcome.plan, found, [], found, is_judged=False)
     return html.fragment(replace(page, title="Since the pinned plan"))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import ipywidgets as widgets
 
 from shardviz._explorer.controls import show
-from shardviz._explorer.outcomes import Outcome
+from shardviz._explorer.outcomes import Planned
 from shardviz._explorer.state import BY_ZERO
 from shardviz._plan.meshes import factorisations
 from shardviz._records import words
@@ -42,7 +42,7 @@ class Offers(NamedTuple):
     legend: str = ""
 
 
-def offers_for(outcome: Outcome) -> Offers:
+def offers_for(outcome: Planned) -> Offers:
     if outcome.terms.job is None:
         return _by_weights(outcome)
     searcher, state = outcome.reading.searcher(), outcome.reading.state
@@ -86,7 +86,7 @@ def _without_ones(axes: Iterable[tuple[str, int]]) -> Axes:
     return tuple((axis, size) for axis, size in axes if size > 1)
 
 
-def _by_weights(outcome: Outcome) -> Offers:
+def _by_weights(outcome: Planned) -> Offers:
     subject, meshes = outcome.subject, factorisations(outcome.sizes)
     samples, capacity = (
         subject.samples(outcome.plan),

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardviz._analysis.fixes.literals import patterns
 from shardviz._explorer import typed
-from shardviz._explorer.state import ANNOTATED, GIVEN, STRATEGIES, State
+from shardviz._explorer.state import ANNOTATED, GIVEN, STRATEGIES, Inputs
 from shardviz._explorer.subjects import Subject
 from shardviz._plan.code import plan_code
 from shardviz._plan.estimates import Indivisible
@@ -42,10 +42,10 @@ def blaming(refusals: Refusals, control: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadInputs:
     """The inputs, each read by itself. What is refused is None."""
 
-    state: State
+    state: Inputs
     subject: Subject | None
     sizes: dict[str, int] | None
     terms: Terms | None
@@ -74,17 +74,17 @@ class Reading:
         return self.subject.searcher(self.terms)
 
 
-def read(state: State, subject_of: Callable[[str], Subject], given: Sharder | None) -> Reading:
+def read(state: Inputs, subject_of: Callable[[str], Subject], given: Sharder | None) -> ReadInputs:
     refusals: Refusals = {}
     subject = sizes = None
     with blaming(refusals, "model"):
         subject = subject_of(state.model)
     with blaming(refusals, "mesh"):
         sizes = axis_sizes(state.mesh)
-    return Reading(state, subject, sizes, _terms(state, refusals), given, refusals)
+    return ReadInputs(state, subject, sizes, _terms(state, refusals), given, refusals)
 
 
-def _terms(state: State, refusals: Refusals) -> Terms | None:
+def _terms(state: Inputs, refusals: Refusals) -> Terms | None:
     terms = Terms(state.dtype or None, state.optimizer or None, state.chip or None)
     if not state.kind:
         return terms
@@ -107,8 +107,8 @@ def _terms(state: State, refusals: Refusals) -> Terms | None:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    reading: Reading
+class Planned:
+    reading: ReadInputs
     subject: Subject
     sizes: dict[str, int]
     terms: Terms
@@ -140,7 +140,7 @@ class Outcome:
         return plan_code(self.subject, self.sizes, lines, terms, imports, self.subject.code)
 
 
-def outcome_of(reading: Reading) -> Outcome | Refusals:
+def outcome_of(reading: ReadInputs) -> Planned | Refusals:
     subject, sizes, terms = reading.subject, reading.sizes, reading.terms
     refusals = dict(reading.refusals)
     if subject is None or sizes is None or terms is None:
@@ -158,4 +158,4 @@ def outcome_of(reading: Reading) -> Outcome | Refusals:
         return {"dims" if reading.state.overrides else "strategy": error}
     except BAD_INPUT as error:
         return {"dtype": error}
-    return Outcome(reading, subject, sizes, terms, plan)
+    return Planned(reading, subject, sizes, terms, plan)

@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 from shardviz._explorer import typed
-from shardviz._explorer.outcomes import BAD_INPUT, Reading, read
-from shardviz._explorer.state import ANNOTATED, BY_ZERO, GIVEN, STRATEGIES, State
+from shardviz._explorer.outcomes import BAD_INPUT, ReadInputs, read
+from shardviz._explorer.state import ANNOTATED, BY_ZERO, GIVEN, STRATEGIES, Inputs
 from shardviz._explorer.subjects import Subject
 from shardviz._model.builtin_models import NAMES
 from shardviz._plan.layouts import lay_out
@@ -54,17 +54,17 @@ class Session:
             self._error = text, error
             raise
 
-    def read(self, state: State) -> Reading:
+    def read(self, state: Inputs) -> ReadInputs:
         return read(state, self._subject, self._given)
 
-    def first_state(self, sizes: dict[str, int], **settings: Any) -> State:
-        state = State(self.first_model, strategy=self.strategies[0], **settings).choosing(sizes)
+    def first_state(self, sizes: dict[str, int], **settings: Any) -> Inputs:
+        state = Inputs(self.first_model, strategy=self.strategies[0], **settings).choosing(sizes)
         if self.is_one_tensor and not self._given:  # an axis on each dimension, where they divide
             fitting = [(name,) for name, size in sizes.items() if FIRST_SHAPE[0] % size == 0]
             state = replace(state, overrides=(("tensor", (*fitting, (), ())[:2]),))
         return state
 
-    def changed(self, state: State, control: str, value: Any) -> State:
+    def changed(self, state: Inputs, control: str, value: Any) -> Inputs:
         """The state after one control has changed, with all that follows from that."""
         state = replace(state, **{control: value})
         if control == "devices":
@@ -81,7 +81,7 @@ class Session:
             self._error = None  # a file may have come since it was last typed
         return state
 
-    def _with_a_sensible_job(self, state: State) -> State:
+    def _with_a_sensible_job(self, state: Inputs) -> Inputs:
         if not state.kind:
             return replace(state, takes_best=False)
         subject, length = self.read(state).subject, None
@@ -94,13 +94,13 @@ class Session:
             chip=state.chip or _USUAL_CHIP,
         )
 
-    def fewest(self, state: State) -> State:
+    def fewest(self, state: Inputs) -> Inputs:
         with contextlib.suppress(*BAD_INPUT):
             if (searcher := self.read(state).searcher()) and (best := searcher.fewest()):
                 return replace(state, devices=best.devices, takes_best=True)
         return state
 
-    def settled(self, state: State) -> State:
+    def settled(self, state: Inputs) -> Inputs:
         """With no setting that contradicts another, or that refers to a model that is gone."""
         if state.kind:
             state = replace(state, optimizer=(state.optimizer or "adam") * (state.kind == "train"))
@@ -119,7 +119,7 @@ class Session:
                 state = state.choosing(best.sizes, best.strategy.zero)
         return state
 
-    def spec_on_show(self, reading: Reading) -> Spec:
+    def spec_on_show(self, reading: ReadInputs) -> Spec:
         """That of the chosen tensors, which is known even if the plan as a whole is refused."""
         state, subject, sizes = reading.state, reading.subject, reading.sizes
         if subject is None or state.group in dict(state.overrides):

@@ -23,7 +23,7 @@ KINDS = {"weights": "", "train": "train", "serve": "serve"}
 
 
 @dataclass(frozen=True)
-class State:
+class Inputs:
     """An empty string leaves a setting open."""
 
     model: str
@@ -48,21 +48,21 @@ class State:
     anchor: tuple[tuple[str, int], ...] = ()
     """The last mesh that was chosen. Another number of devices starts from it."""
 
-    def on(self, sizes: Mapping[str, int]) -> "State":
+    def on(self, sizes: Mapping[str, int]) -> "Inputs":
         return replace(self, mesh=mesh_text(sizes), devices=math.prod(sizes.values()))
 
-    def choosing(self, sizes: Mapping[str, int], zero: int | None = None) -> "State":
+    def choosing(self, sizes: Mapping[str, int], zero: int | None = None) -> "Inputs":
         """An axis that an overruled tensor uses stays, with the size 1."""
         used = (axis for _, spec in self.overrides for axes in spec for axis in axes)
         sizes = {**sizes, **{axis: 1 for axis in used if axis not in sizes}}
         strategy = self.strategy if zero is None else BY_ZERO[zero]
         return replace(self.on(sizes), anchor=tuple(sizes.items()), strategy=strategy)
 
-    def doing(self, job: Job) -> "State":
+    def doing(self, job: Job) -> "Inputs":
         texts = {name: str(value or "") for name, value in vars(job).items()}
         texts["length"] = texts.pop("sequence" if isinstance(job, Training) else "context")
         return replace(self, kind="train" if isinstance(job, Training) else "serve", **texts)  # type: ignore[arg-type]
 
-    def overruling(self, spec: Spec | None) -> "State":
+    def overruling(self, spec: Spec | None) -> "Inputs":
         others = tuple(override for override in self.overrides if override[0] != self.group)
         return replace(self, overrides=others if spec is None else (*others, (self.group, spec)))

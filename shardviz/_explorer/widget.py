@@ -12,9 +12,9 @@ from shardviz._compat.widget_display import display_widget
 from shardviz._explorer import drawing
 from shardviz._explorer.controls import Controls, row
 from shardviz._explorer.meshes import MeshList, Offers, offers_for
-from shardviz._explorer.outcomes import Outcome, outcome_of
+from shardviz._explorer.outcomes import Planned, outcome_of
 from shardviz._explorer.session import Session
-from shardviz._explorer.state import State
+from shardviz._explorer.state import Inputs
 from shardviz._records.bulk import collector_paused
 from shardviz._records.snapshot import Snapshot
 from shardviz._sharders.asking import Sharder
@@ -38,7 +38,7 @@ def _fold(title: str, *children: widgets.Widget) -> widgets.Accordion:
 
 class Explorer(widgets.VBox):
     def __init__(
-        self, session: Session, state: State, as_layout: Callable[[Snapshot], "Layout"]
+        self, session: Session, state: Inputs, as_layout: Callable[[Snapshot], "Layout"]
     ) -> None:
         super().__init__()
         self._session, self._as_layout, self._state = session, as_layout, session.settled(state)
@@ -61,7 +61,7 @@ class Explorer(widgets.VBox):
         self.add_class("shardviz-explorer").add_class(self._token)
 
         first = outcome_of(session.read(self._state))
-        if not isinstance(first, Outcome):
+        if not isinstance(first, Planned):
             raise next(iter(first.values()))
         self._open_tensors(self._state)
         self._draw(self._state, first)
@@ -124,7 +124,7 @@ class Explorer(widgets.VBox):
         results = widgets.VBox(shown).add_class("shardviz-results")
         return [top, parts["problem"], results, *self._folds.values()]
 
-    def _act(self, change: Callable[[State], State]) -> None:
+    def _act(self, change: Callable[[Inputs], Inputs]) -> None:
         self.add_class(_BUSY)
         try:
             with collector_paused():
@@ -136,11 +136,11 @@ class Explorer(widgets.VBox):
         finally:
             self.remove_class(_BUSY)
 
-    def _draw(self, state: State, outcome: Outcome | dict[str, Exception]) -> None:
-        refused = {} if isinstance(outcome, Outcome) else outcome
+    def _draw(self, state: Inputs, outcome: Planned | dict[str, Exception]) -> None:
+        refused = {} if isinstance(outcome, Planned) else outcome
         parts, offers = dict.fromkeys(("problem", "verdict", "terms"), ""), Offers()
         self._controls.draw(self._session.read(state), refused)
-        if isinstance(outcome, Outcome):
+        if isinstance(outcome, Planned):
             plan, offers = self._as_layout(outcome.plan), offers_for(outcome)
             parts |= {"verdict": drawing.verdict(outcome, plan), "terms": drawing.terms(state.kind)}
             self._outcome, self._plan = outcome, plan
@@ -162,7 +162,7 @@ class Explorer(widgets.VBox):
         self._html["charts"].value = "" if refused else drawing.both_charts(self._outcome)
         self._draw_still(offers)
 
-    def _open_tensors(self, state: State) -> None:
+    def _open_tensors(self, state: Inputs) -> None:
         """Without a job, the tensors are what there is to see."""
         if self._folds:
             self._folds["view"].selected_index = None if state.kind else 0
