@@ -116,6 +116,7 @@ def act(explorer, rng, models):
     kinds |= widgets.ToggleButton | widgets.Checkbox
     options = [w for w in parts(explorer) if isinstance(w, kinds) and not w.disabled]
     wrong = [w for w in options if "shardviz-refused" in w._dom_classes]
+    wrong += [w for w in options if wrong and w.description.endswith("automatic")]
     chosen = rng.choice(wrong if wrong and rng.random() < 0.7 else options)
     if isinstance(chosen, widgets.Button):
         chosen.click()

@@ -172,6 +172,9 @@ def test_work_on_a_gathered_array_is_flagged_and_its_fix_helps(name, spec):
         return sv.trace(step, x)
 
     before = traced(UNPARTITIONED[name])
+    if name == "fft" and jax.__version_info__ >= (0, 12):  # which has learnt to partition it
+        assert (before.collectives, before.findings) == ([], [])
+        return
     (finding,) = before.findings
     assert finding.code == "unpartitioned"
     assert f"test_verdicts.py:{UNPARTITIONED[name].__code__.co_firstlineno}" in finding.message

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 from jax._src import config, core, xla_bridge
+from jax._src import mesh as mesh_lib
 from jax._src.interpreters import batching
 from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 
@@ -92,8 +93,10 @@ def under_trace(trace: object) -> AbstractContextManager[object]:
 @contextmanager
 def outside_all_contexts() -> Iterator[None]:
     """Arrays made here are neither traced, nor tied to the mesh of a `jax.set_mesh`."""
-    meshes = (config.abstract_mesh_context_manager, config.device_context)
-    before = [mesh.swap_local(None) for mesh in meshes]
+    home: Any = config if hasattr(config, "device_context") else mesh_lib  # they moved in jax 0.12
+    meshes = (home.abstract_mesh_context_manager, home.device_context)
+    empty = (None, None) if home is config else (home.empty_abstract_mesh, home.empty_concrete_mesh)
+    before = [mesh.swap_local(none) for mesh, none in zip(meshes, empty, strict=True)]
     try:
         with jax.core.eval_context():
             yield

@@ -91,6 +91,7 @@ class Controls:
         for name, control in self.by_name.items():
             self._observe(control, lambda value, name=name: on_change(name, value))
         self.fewest, self._automatic = _button("fewest that fit"), _button("automatic")
+        self.reset = _button("all automatic")
         self._automatic.on_click(lambda _: on_spec(None))
         self._dims: list[widgets.Dropdown] = []
         self._spec: Spec = ()
@@ -136,7 +137,8 @@ class Controls:
             _mark(control, is_refused and is_overruled)
         self._automatic.disabled = not is_overruled
         picker = self.some("group") * (not self._session.is_one_tensor)
-        self.editor.children = [*picker, *self._dims[: len(shape)], self._automatic]
+        reset = [self.reset] * (len(state.overrides) > is_overruled)
+        self.editor.children = [*picker, *self._dims[: len(shape)], self._automatic, *reset]
 
     def _change_dim(self, dim: int, axes: tuple[str, ...]) -> None:
         if dim < len(self._spec):  # a change may arrive after its control is gone

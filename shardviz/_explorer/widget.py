@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
@@ -51,6 +52,7 @@ class Explorer(widgets.VBox):
             lambda spec: self._act(lambda state: state.overruling(spec)),
         )
         self._controls.fewest.on_click(lambda _: self._act(session.fewest))
+        self._controls.reset.on_click(lambda _: self._act(partial(replace, overrides=())))
         self._meshes = MeshList(
             lambda *mesh: self._act(lambda state: replace(state.choosing(*mesh), takes_best=False))
         )

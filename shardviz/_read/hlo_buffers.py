@@ -11,7 +11,7 @@ from shardviz._read.hlo_origin import origin_of, phase_of
 from shardviz._read.hlo_text import CutShort, HloModule, arrays_in
 from shardviz._records.footprint import Buffer, Footprint
 
-_ALLOCATION = re.compile(r"allocation \d+: size (\d+), (.*)")
+_ALLOCATION = re.compile(r"allocation \d+: size (\d+), (?:page \d+, )?(.*)")
 _VALUE = re.compile(r" value: <\d+ ([\w.\-]+)(\{[\d,]*\})?[^>]*> \(size=(\d+),offset=(\d+)\): (.*)")
 _STEP = re.compile(r"^ {4}\d+:([\w.\-]+)$", re.MULTILINE)
 _RANGE = re.compile(r"^ {4}([\w.\-]+\{[\d,]*\}):(\d+)-(\d+)$", re.MULTILINE)

@@ -109,7 +109,10 @@ class Computation:
     def _named(self, name: str) -> Instruction:
         whole, _, index = name.partition("#")  # newer XLA writes a tuple's element as %tuple#1
         if index:
-            return Instruction(name, "", "get-tuple-element", f"%{whole}), index={index}")
+            result = self.instructions[whole].result
+            for number in index.split("#"):
+                result = elements_of(result)[int(number)]
+            return Instruction(name, result, "get-tuple-element", f"%{whole}), index={index}")
         return self.instructions[name]
 
     def origin(self, instruction: Instruction) -> Instruction:
