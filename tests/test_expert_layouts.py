@@ -128,7 +128,7 @@ def test_grouped_mm_is_torchs(shapes):
 
 
 def test_argsort_still_forgets_that_its_keys_differ_between_devices():
-    """When this fails, jax_internals.argsort can go."""
+    """jax_internals.argsort can go once these versions are no longer supported."""
 
     def grad(argsort):
         def first(x):
@@ -139,7 +139,7 @@ def test_argsort_still_forgets_that_its_keys_differ_between_devices():
         return jax.jit(jax.grad(mapped))(jnp.ones(2)).tolist()
 
     assert grad(jax_internals.argsort) == [1, 1]
-    if jax.__version_info__ >= (0, 10):
+    if (0, 10) <= jax.__version_info__ < (0, 12):
         assert grad(jnp.argsort) != [1, 1]
 
 

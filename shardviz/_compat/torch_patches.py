@@ -29,15 +29,20 @@ def _is_traced(*values: object) -> bool:
 
 def replacements(mends: Mends, is_hooked: Callable[[], bool]) -> Iterator[tuple[Any, str, Any]]:
     """What to put where, as an owner or a dict, a name and a value."""
-    # Function.apply may have been looked up long ago, but it calls its parent's.
-    parent = torch.autograd.function._SingleLevelFunction
+    # Function.apply may have been looked up long ago, but it calls its parent's. From torch 2.14 it
+    # is written in C and doesn't, so only later lookups are caught.
+    own = vars(torch.autograd.Function)["apply"]
+    is_in_c = not isinstance(own, classmethod)
+    owner: Any = (
+        torch.autograd.Function if is_in_c else torch.autograd.function._SingleLevelFunction
+    )
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if is_hooked() and not kwargs and _is_traced(*args):
             return mends.function(cls, args)
-        return super(parent, cls).apply(*args, **kwargs)
+        return (own.__get__(None, cls) if is_in_c else super(owner, cls).apply)(*args, **kwargs)
 
-    yield parent, "apply", classmethod(apply)
+    yield owner, "apply", classmethod(apply)
 
     # Likewise checkpoint, whose wrapper calls what it finds under this name.
     plain = torch.utils.checkpoint.checkpoint.__wrapped__  # type: ignore[attr-defined]
