@@ -88,7 +88,39 @@ class Doubled(torch.autograd.Function):
         return 7 * grad
 
 
-reverse = Reversed.apply
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, in_place=False):
+        if in_place:
+            ctx.mark_dirty(x.div_(2))
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 5, None
+
+
+class Straight(torch.autograd.Function):
+    @staticmethod
+    def forward(x, scale=2.0):
+        return x.round()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        _, ctx.scale = inputs
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.scale, None
+
+
+reverse, double, halve, straight = Reversed.apply, Doubled.apply, Halved.apply, Straight.apply
+
+
+def without_gradients(_, y):
+    with torch.no_grad():
+        constant = halve(y, False)
+    return y * constant
 
 
 def hooked(_, y):
@@ -106,6 +138,12 @@ FUNCTIONS = {
     "hook": hooked,
     "function": lambda model, y: reverse(y, 3.0, model.first.bias)[0],
     "function in place": lambda _, y: (Doubled.apply(y), y)[1],
+    "apply from long ago": lambda _, y: halve(y, False) * y,
+    "apply from long ago, in place": lambda _, y: halve(y, True) * double(y),
+    "apply from long ago, without gradients": without_gradients,
+    "function with a keyword": lambda _, y: Straight.apply(y, scale=3.0),
+    "function with a default": lambda _, y: Straight.apply(y),
+    "function with a keyword, from long ago": lambda _, y: straight(y, scale=3.0),
     "checkpoint": lambda model, y: checkpoint(model.first, y, use_reentrant=False),
     "reentrant checkpoint": lambda _, y: checkpoint(torch.tanh, y, use_reentrant=True),
     "index": lambda _, y: y + y[torch.arange(len(y)), y.argmax(1)][:, None],
@@ -118,6 +156,11 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_values_gradients_and_buffers_are_torchs(name):
     assert_trains_alike(Around(FUNCTIONS[name]), torch.randn(4, 8, generator=torch.manual_seed(1)))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="earlier ones refuse the keyword")
+def test_a_function_with_a_context_and_a_keyword():
+    assert_trains_alike(Around(lambda _, y: halve(x=y, in_place=True)), torch.ones(4, 8))
 
 
 def test_a_parameters_hook():

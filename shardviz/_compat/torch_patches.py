@@ -7,7 +7,7 @@ import jax
 import torch
 import torch.utils.checkpoint
 
-from shardviz._compat import transformers_masks
+from shardviz._compat import torch_functions, transformers_masks
 from shardviz._compat.torchax_tensors import is_on_jax
 
 Function = Callable[..., Any]
@@ -29,22 +29,11 @@ def _is_traced(*values: object) -> bool:
 
 def replacements(mends: Mends, is_hooked: Callable[[], bool]) -> Iterator[tuple[Any, str, Any]]:
     """What to put where, as an owner or a dict, a name and a value."""
-    # Function.apply may have been looked up long ago, but it calls its parent's. From torch 2.14 it
-    # is written in C and doesn't, so only later lookups are caught.
-    own = vars(torch.autograd.Function)["apply"]
-    is_in_c = not isinstance(own, classmethod)
-    owner: Any = (
-        torch.autograd.Function if is_in_c else torch.autograd.function._SingleLevelFunction
+    yield torch_functions.replacement(
+        mends.function, lambda *args: is_hooked() and _is_traced(*args)
     )
 
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_hooked() and not kwargs and _is_traced(*args):
-            return mends.function(cls, args)
-        return (own.__get__(None, cls) if is_in_c else super(owner, cls).apply)(*args, **kwargs)
-
-    yield owner, "apply", classmethod(apply)
-
-    # Likewise checkpoint, whose wrapper calls what it finds under this name.
+    # checkpoint may have been looked up long ago, but it calls what it finds under this name.
     plain = torch.utils.checkpoint.checkpoint.__wrapped__  # type: ignore[attr-defined]
     theirs = vars(plain).get("__dynamo_disable", plain)
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from itertools import compress
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from shardviz._compat import torch_internals
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax, store, wrap
 from shardviz._place.torch_tensors import array_of, to_host
+from shardviz._runtime import no_grad
 from shardviz._runtime.inplace import aliases
 from shardviz._runtime.static_values import partition
 
@@ -46,7 +48,7 @@ def apply_function(
 ) -> Any:
     """`function.apply(*args)`, for a subclass of `torch.autograd.Function`."""
     needs = tuple(map(_is_differentiable, args))
-    inputs = [arg.jax() for arg, is_needed in zip(args, needs, strict=True) if is_needed]
+    inputs = [no_grad.stopped(arg.jax()) for arg in compress(args, needs)]
     own = [wrap(jax.lax.stop_gradient(arg.jax())) if is_on_jax(arg) else arg for arg in args]
     context = torch_internals.FunctionContext(needs)
     if function.setup_context is torch.autograd.Function.setup_context:
