@@ -121,3 +121,7 @@ def jupyterlab(folder: Path):
             yield Lab(folder, url, token)
         finally:
             server.terminate()
+            # A thread of the server's can keep it from ever exiting.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                server.wait(10)
+            server.kill()

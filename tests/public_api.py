@@ -17,11 +17,15 @@ from shardviz._api.cli import _parser
 RESULTS = ("AutodiffTable", "Diff", "Layout", "Trace", "TensorLayout")
 
 
+def spelled(default):
+    """In the same way on every JAX."""
+    return getattr(default, "__name__", repr(default).replace("PartitionSpec(", "P("))
+
+
 def signature(function):
     """Each parameter as [name, kind], and its default if it has one."""
     return [
-        [p.name, p.kind.name]
-        + ([] if p.default is p.empty else [getattr(p.default, "__name__", repr(p.default))])
+        [p.name, p.kind.name] + ([] if p.default is p.empty else [spelled(p.default)])
         for p in inspect.signature(function).parameters.values()
     ]
 

@@ -11,6 +11,10 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
 
 
+@pytest.mark.filterwarnings("ignore:The `ipykernel.comm.Comm` class")  # from ipywidgets 7
+@pytest.mark.filterwarnings(
+    "ignore:Could not find a config file"
+)  # PEFT 0.20, for an unnamed model
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.stem)
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -131,6 +131,7 @@ def test_vocabulary_of_50257_gets_the_next_best_layout():
     assert sharder.reasons["transformer.wte.weight"] == reason
 
 
+@pytest.mark.filterwarnings("ignore:Layer pattern 'lm_head'")  # transformers 5.15, of its own plan
 def test_tp_plan_overrules_names():
     model = llama()
     model.tp_plan = model.tp_plan | {"model.layers.*.mlp.up_proj": "rowwise"}
