@@ -1,4 +1,4 @@
-"""See how a model is split across devices.
+"""Choose a mesh for a model, run it there, and see how it is split across devices.
 
 import shardviz as sv
 sv.ensure_devices(8)
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from shardviz._sharders.rules import RuleSharder as RuleSharder
     from shardviz._sharders.simple import SingleAxisSharder as SingleAxisSharder
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each name loads on first use, so that importing shardviz costs nothing.
 _HOMES = {

@@ -1,17 +1,20 @@
 """Describes the public names, signatures and flags, in the form that tests/releases/ pins.
 
-python tests/public_api.py > tests/releases/COMMIT.json
+python tests/public_api.py > tests/releases/VERSION.json
 """
 
 import argparse
 import inspect
 import json
+import re
 
+import ipywidgets
 import numpy as np
 
 import shardviz as sv
 from shardviz import interop
 from shardviz._api.cli import _parser
+from support import ROOT
 
 # Users get these from calls, and may rely on the attributes that docs/api.md lists.
 RESULTS = ("AutodiffTable", "Diff", "Layout", "Trace", "TensorLayout")
@@ -55,6 +58,8 @@ def instances():
     with sv.watch(x) as watched:
         pass
     diff, trace = sv.diff(x, np.ones(2)), sv.trace(lambda x: x.sum(), x)
+    job, explorer = sv.Training(2, 8), sv.explore()
+    ranking = sv.search({"w": np.ones((8, 8), "float32")}, job, chip="v5e", devices=1)
     return {
         "Mesh()": mesh,
         "ParallelSharder()": sv.ParallelSharder(),
@@ -69,7 +74,27 @@ def instances():
         "layout record": sv.layout(x).records()[0],
         "diff record": diff.records()[0],
         "trace record": trace.records()[0],
+        "ranking record": ranking.records()[0],
+        "Training()": job,
+        "Serving()": sv.Serving(2, 8),
+        "search()": dict.fromkeys(dir(ranking)),
+        "ranking entry": dict.fromkeys(dir(ranking[0])),
+        "estimate": dict.fromkeys(dir(ranking[0].estimate)),
+        "buffer": trace.buffers[0],
+        "explore()": dict.fromkeys(k for k in dir(explorer) if not hasattr(ipywidgets.VBox, k)),
     }
+
+
+def promised(described):
+    """Without the attributes that the manual doesn't name."""
+    manual = " ".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
+    named = {*re.findall(r"[`.](\w+)[`(]", manual)}
+
+    def is_promised(key):
+        owner, _, member = key.rpartition(".")
+        return owner in ("", "interop") or "record" in owner or member in named or "__" in member
+
+    return {key: value for key, value in described.items() if is_promised(key)}
 
 
 def describe():
@@ -93,6 +118,6 @@ if __name__ == "__main__":
     import io
 
     with contextlib.redirect_stdout(io.StringIO()):
-        described = describe()
+        described = promised(describe())
     print("{\n" + ",\n".join(f" {json.dumps(k)}: {json.dumps(v)}" for k, v in described.items()))
     print("}")

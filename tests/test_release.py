@@ -32,6 +32,7 @@ def breaks(released, current):
             yield f"{name} takes a keyword that used to be passed on"
 
 
+@pytest.mark.filterwarnings("ignore:The `ipykernel.comm.Comm` class")  # from ipywidgets 7
 @pytest.mark.parametrize("release", sorted(ROOT.glob("tests/releases/*")), ids=lambda p: p.stem)
 def test_every_released_name_signature_and_flag_is_kept(release):
     released, current = json.loads(release.read_text()), public_api.describe()

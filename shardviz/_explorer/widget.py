@@ -13,7 +13,7 @@ from shardviz._compat.widget_display import display_widget
 from shardviz._explorer import drawing
 from shardviz._explorer.controls import Controls, row
 from shardviz._explorer.meshes import MeshList, Offers, offers_for
-from shardviz._explorer.outcomes import Planned, outcome_of
+from shardviz._explorer.outcomes import Planned, ReadInputs, Refusals, outcome_of
 from shardviz._explorer.session import Session
 from shardviz._explorer.state import Inputs
 from shardviz._records.bulk import collector_paused
@@ -62,11 +62,11 @@ class Explorer(widgets.VBox):
         self.children = [*self._assets(), *self._arrange()]
         self.add_class("shardviz-explorer").add_class(self._token)
 
-        first = outcome_of(session.read(self._state))
-        if not isinstance(first, Planned):
-            raise next(iter(first.values()))
+        first = session.read(self._state)
+        if not isinstance(outcome := outcome_of(first), Planned):
+            raise next(iter(outcome.values()))
         self._open_tensors(self._state)
-        self._draw(self._state, first)
+        self._draw(first, outcome)
         for fold in self._folds.values():
             fold.observe(lambda _: self._draw_folds(), "selected_index")
 
@@ -130,18 +130,21 @@ class Explorer(widgets.VBox):
         self.add_class(_BUSY)
         try:
             with collector_paused():
-                state = self._session.settled(change(self._state))
-                self._draw(state, outcome_of(self._session.read(state)))
+                self._take(self._session.settled(change(self._state)))
         except BaseException:  # such as an interrupt: the controls go back to what is drawn
-            self._draw(self._state, outcome_of(self._session.read(self._state)))
+            self._take(self._state)
             raise
         finally:
             self.remove_class(_BUSY)
 
-    def _draw(self, state: Inputs, outcome: Planned | dict[str, Exception]) -> None:
-        refused = {} if isinstance(outcome, Planned) else outcome
+    def _take(self, state: Inputs) -> None:
+        reading = self._session.read(state)
+        self._draw(reading, outcome_of(reading))
+
+    def _draw(self, reading: ReadInputs, outcome: Planned | Refusals) -> None:
+        state, refused = reading.state, {} if isinstance(outcome, Planned) else outcome
         parts, offers = dict.fromkeys(("problem", "verdict", "terms"), ""), Offers()
-        self._controls.draw(self._session.read(state), refused)
+        self._controls.draw(reading, refused)
         if isinstance(outcome, Planned):
             plan, offers = self._as_layout(outcome.plan), offers_for(outcome)
             parts |= {"verdict": drawing.verdict(outcome, plan), "terms": drawing.terms(state.kind)}

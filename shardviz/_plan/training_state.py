@@ -1,5 +1,6 @@
 """The gradients and optimizer state that training adds to a plan."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,6 +16,13 @@ from shardviz._records.tensor import TensorLayout
 from shardviz._records.types import Kind, Tree
 from shardviz._sharders.asking import Assignment
 from shardviz._sharders.specs import shapedtype
+
+_FLOAT32 = 4
+_ADAM: tuple[tuple[str, Kind], ...] = (
+    ("adam.mu", "optimizer state"),
+    ("adam.nu", "optimizer state"),
+    ("master", "master copy"),
+)
 
 
 class _Place(NamedTuple):
@@ -58,7 +66,7 @@ def training_state(model: Blueprint, optimizer: Any, assignment: Assignment) -> 
         place.holding(f"grads.{weight.name}", "gradient", weight.dtype, weight.itemsize)
         for weight, place in zip(weights, places("gradient"), strict=True)
     ]
-    name = optimizer.strip().lower() if isinstance(optimizer, str) else None
+    name = _name_of(optimizer)
     if name == "sgd":
         return gradients
     if name in ("adam", "adamw"):
@@ -71,21 +79,26 @@ def training_state(model: Blueprint, optimizer: Any, assignment: Assignment) -> 
     )
 
 
-def state_itemsizes(optimizer: object, itemsize: int) -> dict[str, int]:
+def state_itemsizes(optimizer: object, itemsize: int) -> Counter[str]:
     """The bytes of state for each element of a weight. An optax transformation counts as Adam."""
-    if isinstance(optimizer, str) and optimizer.strip().lower() == "sgd":
-        return {}
-    return {"optimizer state": 8, "master copy": 4 * (itemsize < 4)}
+    sizes: Counter[str] = Counter()
+    for _, kind in () if _name_of(optimizer) == "sgd" else _ADAM:
+        sizes[kind] += _FLOAT32 * _is_kept(kind, itemsize)
+    return sizes
+
+
+def _name_of(optimizer: object) -> str | None:
+    return optimizer.strip().lower() if isinstance(optimizer, str) else None
+
+
+def _is_kept(kind: Kind, itemsize: int) -> bool:
+    return kind != "master copy" or itemsize < _FLOAT32
 
 
 def _adam_state(places: list[_Place]) -> Iterator[TensorLayout]:
-    for moment in ("mu", "nu"):
-        for place in places:
-            name = f"adam.{moment}.{place.weight.name}"
-            yield place.holding(name, "optimizer state", "float32", 4)
-    for place in places:
-        if place.weight.itemsize < 4:
-            yield place.holding(f"master.{place.weight.name}", "master copy", "float32", 4)
+    for prefix, kind in _ADAM:
+        for place in (place for place in places if _is_kept(kind, place.weight.itemsize)):
+            yield place.holding(f"{prefix}.{place.weight.name}", kind, "float32", _FLOAT32)
 
 
 def _optax_state(

@@ -1,66 +1,23 @@
 """Uses the notebooks as a reader does: runs cells again, changes them, and does the exercises."""
 
-import ast
 import re
 import sys
-from pathlib import Path
 
 import matplotlib.pyplot as plt
-import nbformat
 import numpy as np
 import pytest
 
 import shardviz as sv
-from support import llama_config, run_python
+from notebook_cells import NOTEBOOKS, Notebook
+from support import llama_config
 from test_explore import control
 
-FOLDER = Path(__file__).parent.parent / "notebooks"
-NOTEBOOKS = {path.name[:2]: path for path in sorted(FOLDER.glob("*.ipynb"))}
 EXERCISES = {number: [] for number in NOTEBOOKS}
 
 # ipywidgets 7 itself uses what traitlets and ipykernel have deprecated.
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning:(ipywidgets|traitlets|ipykernel)"
 )
-
-
-class Notebook:
-    """A notebook's cells and their variables, which are its attributes. It needs no kernel."""
-
-    def __init__(self, number):
-        cells = nbformat.read(NOTEBOOKS[number], as_version=4).cells
-        self.cells = [cell.source for cell in cells if cell.cell_type == "code"]
-        self.try_it = cells[-1].source.partition("## Try it")[2]
-        self.variables = {"__name__": "__main__"}
-
-    def __getattr__(self, name):
-        return self.variables[name]
-
-    def run(self, source):
-        """Runs code as a cell. If it ends in an expression, returns the value and shows it."""
-        body, value = ast.parse(source).body, None
-        last = body.pop() if isinstance(body[-1], ast.Expr) else None
-        exec(compile(ast.Module(body, []), "<cell>", "exec"), self.variables)
-        if last:
-            value = eval(compile(ast.Expression(last.value), "<cell>", "eval"), self.variables)
-            print(repr(value))
-        return value
-
-    def index(self, piece):
-        [index] = (i for i, cell in enumerate(self.cells) if piece in cell)
-        return index
-
-    def run_from(self, piece, replacement=None, until=None):
-        """Runs the cell that holds `piece`, changed if there is a replacement, and those below."""
-        first, last = self.index(piece), self.index(until) + 1 if until else None
-        self.run(self.cells[first].replace(piece, replacement or piece))
-        for cell in self.cells[first + 1 : last]:
-            self.run(cell)
-
-    def quote(self, code):
-        """Code that the exercises give, so that a test can't drift from the text."""
-        assert f"`{code}`" in self.try_it
-        return code
 
 
 @pytest.fixture(scope="module")
@@ -368,53 +325,3 @@ def test_a_new_layer_is_plain(nb):
     assert [(f.code, f.names) for f in sv.layout(nb.mended).findings] == [
         ("replicated", ("lm_head.weight",))
     ]
-
-
-OTHER_SIZES = {
-    "00": {"hidden_size=128": "hidden_size=256", "vocab_size=4096": "vocab_size=1000"},
-    "01": {"hidden_size=128": "hidden_size=192", "heads=8": "heads=12", "layers=4": "layers=2"},
-    "02": {"Linear(256, 128": "Linear(64, 96", '"hidden_size": 128': '"hidden_size": 256'},
-    "03": {"100_000, 128": "4_000, 64"},
-    "04": {"256, 512": "128, 1024"},
-    "05": {"llama-3.1-70b": "qwen3-32b"},
-    "06": {'"hidden_size": 384': '"hidden_size": 768', '"vocab_size": 512': '"vocab_size": 2048'},
-    "07": {'"intermediate_size": 256': '"intermediate_size": 512'},
-    "08": {'"hidden_size": 512': '"hidden_size": 256'},
-}
-ON_DEVICES = [number for number in NOTEBOOKS if number not in ("05", "08")]
-
-
-def run_afresh(cells, **variables):
-    """Runs cells in a new process, which can have its own number of devices. Returns its output."""
-    code = f"for cell in {cells!r}: exec(cell)"
-    return run_python(code, MPLBACKEND="agg", **variables)
-
-
-def changed(number, changes):
-    cells = Notebook(number).cells
-    for old, new in changes.items():
-        assert any(old in cell for cell in cells)
-        cells = [cell.replace(old, new) for cell in cells]
-    return cells
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("count", [4, 16])
-@pytest.mark.parametrize("number", ON_DEVICES)
-def test_another_number_of_devices(number, count):
-    cells = changed(number, {"ensure_devices(8)": f"ensure_devices({count})"})
-    assert f"Using {count} emulated" in run_afresh(cells)
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("number", ON_DEVICES)
-def test_more_devices_than_were_asked_for(number):
-    cells = ["import shardviz; shardviz.ensure_devices(16)", *Notebook(number).cells]
-    assert "more than the 8 asked for" in run_afresh(cells)
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("number", NOTEBOOKS)
-def test_another_model_size_and_then_every_cell_again_from_the_bottom(number):
-    cells = changed(number, OTHER_SIZES[number])
-    assert run_afresh([*cells, *reversed(cells), "print('the end')"]).endswith("the end\n")
