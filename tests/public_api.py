@@ -81,7 +81,7 @@ def instances():
         "ranking entry": dict.fromkeys(dir(ranking[0])),
         "estimate": dict.fromkeys(dir(ranking[0].estimate)),
         "buffer": trace.buffers[0],
-        "explore()": dict.fromkeys(k for k in dir(explorer) if not hasattr(ipywidgets.VBox, k)),
+        "explore()": dict.fromkeys(k for k in dir(explorer) if k not in dir(ipywidgets.VBox)),
     }
 
 

@@ -42,8 +42,7 @@ def changes(before: Snapshot, after: Snapshot) -> list[Change]:
 def _difference(old: TensorLayout, new: TensorLayout) -> str:
     if old.shape != new.shape:
         return "reshaped"
-    if not (
-        old.placement.lies_as(new.placement) and (old.cuts, old.strides) == (new.cuts, new.strides)
-    ):
+    is_cut_alike = (old.cuts, old.strides) == (new.cuts, new.strides)
+    if not (old.placement.lies_as(new.placement) and is_cut_alike and old.on_meta == new.on_meta):
         return "moved"
     return "cast" if old.dtype != new.dtype else ""

@@ -175,6 +175,11 @@ def load(path: str | os.PathLike[str]) -> Layout:
     """
     if metadata := distributed_checkpoints.metadata_at(Path(path).expanduser()):
         return Layout(distributed_checkpoints.read(metadata))
+    if Path(path).expanduser().is_dir():
+        raise IsADirectoryError(
+            f"{path} is a folder with no .metadata file. Give a saved layout, or a distributed "
+            "checkpoint that was saved with use_collectives=True."
+        )
     limit = json_format.MAX_FILE_BYTES
     with Path(path).expanduser().open("rb") as file:
         oversized = os.fstat(file.fileno()).st_size > limit

@@ -1,6 +1,7 @@
 """What a DTensor and its mesh say of themselves. Nothing here communicates."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -41,6 +42,8 @@ def parts_of(tensor: Any) -> tuple[Part, ...] | None:
     for each in tensor.placements:
         if type(each).__name__ in ("Shard", "_StridedShard"):
             parts.append(Part(each.dim % tensor.ndim, int(getattr(each, "split_factor", 1))))
+        elif type(each).__name__ == "_NormPartial":  # whose reduce_op says "sum"
+            parts.append(Part(reduction="a norm"))
         elif each.is_partial() or each.is_replicate():
             parts.append(Part(reduction=str(each.reduce_op) if each.is_partial() else ""))
         else:
@@ -60,13 +63,37 @@ def ranks_of(mesh: Any) -> NDArray[np.int64]:
         return np.array(mesh.mesh.tolist(), np.int64)
 
 
-def resharded(module: Any) -> dict[int, Any]:
-    """FSDP2's own parameters, by the ids of the gathered ones that stand in for them for now."""
+def is_fsdp_module(module: object) -> bool:
+    loaded = sys.modules.get("torch.distributed.fsdp")
+    return loaded is not None and isinstance(module, getattr(loaded, "FSDPModule", ()))
+
+
+def sums_gradients(module: torch.nn.Module) -> bool:
+    """Whether DDP has it, as a wrapper or through `replicate`."""
+    kinds = {cls.__name__ for cls in type(module).__mro__}
+    return not kinds.isdisjoint(("DistributedDataParallel", "DDP"))
+
+
+def _fsdp_parameters(module: Any) -> Iterator[Any]:
     state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    own = (each for group in filter(None, groups) for each in group.fsdp_params)
+    return (each for group in filter(None, groups) for each in group.fsdp_params)
+
+
+def _in_use(parameter: Any) -> torch.Tensor:
+    return getattr(parameter._module_info.module, parameter._module_info.param_name)
+
+
+def resharded(module: Any) -> dict[int, Any]:
+    """FSDP2's own parameters, by the ids of the gathered ones that stand in for them for now."""
+    gathered = (each for each in _fsdp_parameters(module) if each.sharded_state.name != "SHARDED")
+    return {id(_in_use(each)): each.sharded_param for each in gathered}
+
+
+def fsdp_meshes(module: Any) -> dict[int, Any]:
+    """By the id of each parameter that this module's `fully_shard` took, the mesh it was given."""
     return {
-        id(getattr(each._module_info.module, each._module_info.param_name)): each.sharded_param
-        for each in own
-        if each.sharded_state.name != "SHARDED"
+        id(tensor): each.mesh_info.mesh
+        for each in _fsdp_parameters(module)
+        for tensor in (each.sharded_param, _in_use(each))
     }

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+_MODULE_INTERNALS = frozenset({*vars(torch.nn.Module()), "_module_parameters"})  # the last is DDP's
 
 
 def module_stores(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:

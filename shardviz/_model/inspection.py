@@ -49,6 +49,10 @@ def inspect_devices() -> Inspection:
 
 
 def _described(title: str, found: list[Found], modules: Modules) -> Inspection:
+    if modules and any(tensor.layout.placement.is_on_ranks for tensor in found):
+        from shardviz._read.rank_modules import with_module_facts
+
+        found = with_module_facts(found, modules)
     firsts = [tensor.leaves[0] for tensor in found]
     states = (m for m in firsts if m.state_prefix and m.name.startswith(m.state_prefix))
     owners = {m.name: m.name.removeprefix(m.state_prefix) for m in states}

@@ -65,6 +65,7 @@ def read_dtensor(tensor: Any, blank: TensorLayout) -> TensorLayout:
         cuts=() if all(dim.is_usual for dim in dims) else tuple(dim.edges for dim in dims),
         strides=tuple(dim.runs for dim in dims) if is_strided else (),
         note="; ".join(notes),
+        on_meta=local.is_meta,
     )
 
 

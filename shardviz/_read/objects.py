@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from shardviz._read.jax_arrays import read_array
 from shardviz._read.leaves import leaves
 from shardviz._read.members import Member, is_torch
-from shardviz._records.placement import RANK, full_spec
+from shardviz._records.placement import full_spec
 from shardviz._records.tensor import TensorLayout
 
 
@@ -54,7 +54,7 @@ def found_among(members: list[Member], gradients: bool = False) -> list[Found]:
     if gradients:
         groups += _gradients(groups)
     layouts = list(map(_layout, groups))
-    if any(layout.placement.mesh and layout.placement.mesh.platform == RANK for layout in layouts):
+    if any(layout.placement.is_on_ranks for layout in layouts):
         from shardviz._read.dtensors import among_ranks
 
         layouts = among_ranks([group[0].value for group in groups], layouts)

@@ -1,4 +1,4 @@
-"""The parts of a torch module, named as in its state_dict."""
+"""The parts of a torch module, named as in its `named_parameters`."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any

@@ -24,6 +24,18 @@ def children(member: Member) -> Iterator[Member]:
                 slots = (Slot(state, key),)
                 kind: Kind = "master copy" if key == MASTER_COPY else "optimizer state"
                 yield Member(start + name, state[key], kind, slots, None, start)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        yield from _replaced_parameters(optimizer, prefix)
+
+
+def _replaced_parameters(optimizer: torch.optim.Optimizer, prefix: str) -> Iterator[Member]:
+    """Sharding gives a model new ones. The old get no gradient, and so never any state."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    idle = {id(p) for p in parameters if type(p) is torch.nn.Parameter and p not in optimizer.state}
+    replaced = idle and idle - _names_in_models(idle).keys()
+    for position, parameter in enumerate(parameters):
+        if id(parameter) in replaced:
+            yield Member(f"{prefix}params.{position}", parameter, "optimizer state")
 
 
 def _parameter_names(optimizer: torch.optim.Optimizer) -> dict[int, str]:

@@ -144,6 +144,10 @@ class Placement:
         return len(self.mesh) if self.mesh else 0
 
     @property
+    def is_on_ranks(self) -> bool:
+        return self.mesh is not None and self.mesh.platform == RANK
+
+    @property
     def is_ranks_own(self) -> bool:
         """True for a plain tensor among DTensors, of which other ranks may have their own."""
         return self.mesh is not None and self.mesh.platform == RANK and not self.mesh.axes

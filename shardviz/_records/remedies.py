@@ -25,6 +25,11 @@ class Respec:
 
 
 @dataclass(frozen=True)
+class SplitEvenly:
+    """Have FSDP2 split each weight along a dimension that its ranks divide."""
+
+
+@dataclass(frozen=True)
 class Retie:
     """Tie the finding's tensors as the config declares."""
 
@@ -103,4 +108,4 @@ LayoutRemedy = Shard | Respec | Retie | UseResult | Initialize | ClearOutputs | 
 ProgramRemedy = (
     UseStrategy | KeepBatchSplit | Constrain | MapOverShards | SplitGradients | SplitResult
 )
-Remedy = LayoutRemedy | ProgramRemedy
+Remedy = LayoutRemedy | ProgramRemedy | SplitEvenly

@@ -12,7 +12,7 @@ from shardviz._records import estimate_schema
 from shardviz._records.chips import CHIPS, Chip
 from shardviz._records.placement import DeviceMesh, Placement
 from shardviz._records.snapshot import DeviceUsage, Snapshot
-from shardviz._records.tensor import Heads, TensorLayout
+from shardviz._records.tensor import Heads, OutsideFsdp, TensorLayout
 from shardviz._records.types import Kind
 
 FORMAT = "shardviz-layout"
@@ -40,6 +40,12 @@ class SavedHeads(TypedDict):
     fused: NotRequired[bool]
 
 
+class SavedOutsideFsdp(TypedDict):
+    module: str
+    like: str
+    trained: bool
+
+
 class SavedTensor(TypedDict):
     name: str
     shape: tuple[int, ...]
@@ -56,6 +62,9 @@ class SavedTensor(TypedDict):
     lost_tie: NotRequired[str]
     scale_nbytes: NotRequired[int]  # since version 2
     strides: NotRequired[tuple[tuple[tuple[int, int], ...], ...]]  # since version 2
+    on_meta: NotRequired[bool]  # since version 2
+    outside_fsdp: NotRequired[SavedOutsideFsdp]  # since version 2
+    has_style: NotRequired[bool]  # since version 2
 
 
 class SavedChip(TypedDict):
@@ -139,7 +148,10 @@ def to_saved(snapshot: Snapshot) -> Mapping[str, Any]:
 
 
 def _saved_tensor(tensor: TensorLayout, placement: int) -> dict[str, Any]:
-    heads = tensor.heads
+    heads, outside = tensor.heads, tensor.outside_fsdp
+    saved_outside = outside and SavedOutsideFsdp(
+        module=outside.module, like=outside.like, trained=outside.is_trained
+    )
     saved_heads = heads and {"dim": heads.dim, "count": heads.count} | _unless_usual(
         fused=(heads.fused, False)
     )
@@ -160,6 +172,9 @@ def _saved_tensor(tensor: TensorLayout, placement: int) -> dict[str, Any]:
         lost_tie=(tensor.lost_tie, ""),
         scale_nbytes=(tensor.scale_nbytes, 0),
         strides=(tensor.strides, ()),
+        on_meta=(tensor.on_meta, False),
+        outside_fsdp=(saved_outside, None),
+        has_style=(tensor.has_style, True),
     )
 
 
@@ -198,7 +213,7 @@ def snapshot_from(saved: SavedLayout, placements: list[Placement]) -> Snapshot:
 
 
 def _tensor_from(saved: SavedTensor, placements: list[Placement]) -> TensorLayout:
-    heads = saved.get("heads")
+    heads, outside = saved.get("heads"), saved.get("outside_fsdp")
     return TensorLayout(
         name=saved["name"],
         shape=saved["shape"],
@@ -215,6 +230,11 @@ def _tensor_from(saved: SavedTensor, placements: list[Placement]) -> TensorLayou
         lost_tie=saved.get("lost_tie", ""),
         scale_nbytes=saved.get("scale_nbytes", 0),
         strides=saved.get("strides", ()),
+        on_meta=saved.get("on_meta", False),
+        outside_fsdp=(
+            OutsideFsdp(outside["module"], outside["like"], outside["trained"]) if outside else None
+        ),
+        has_style=saved.get("has_style", True),
     )
 
 

@@ -57,6 +57,17 @@ class Follower:
         return tuple(() if dim is None else base_spec[dim] for dim in self.dims)
 
 
+@dataclass(frozen=True)
+class OutsideFsdp:
+    """Of a parameter that no `fully_shard` took, in a model where it took others."""
+
+    module: str
+    """The one to call it on."""
+    like: str
+    """A parameter that lies on FSDP's mesh and no other, if there is one."""
+    is_trained: bool
+
+
 @dataclass(frozen=True, slots=True, repr=False)
 class TensorLayout:
     """Where one tensor lies. Get one from a Layout: `sv.layout(model)["lm_head.weight"]`."""
@@ -84,6 +95,11 @@ class TensorLayout:
     """The tensor that the model's config ties it to, if they are in fact apart."""
     scale_nbytes: int = 0
     """For a weight that a plan counts as quantised, its scales, which are split as it is."""
+    on_meta: bool = field(default=False, kw_only=True)
+    """True for a DTensor that has no data, and is drawn where it would lie."""
+    outside_fsdp: OutsideFsdp | None = field(default=None, kw_only=True)
+    has_style: bool = field(default=True, kw_only=True)
+    """Among DTensors, whether `parallelize_module` can split its kind of layer."""
     follows: Follower | None = field(default=None, compare=False)
     """For an adapter of a live model, its layer's weight."""
 

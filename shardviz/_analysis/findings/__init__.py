@@ -2,7 +2,15 @@
 
 from dataclasses import replace
 
-from shardviz._analysis.findings import capacity, copies, declared, heads, placement, unchecked
+from shardviz._analysis.findings import (
+    capacity,
+    copies,
+    declared,
+    heads,
+    placement,
+    ranks,
+    unchecked,
+)
 from shardviz._analysis.fixes import with_fixes
 from shardviz._records.bulk import collector_paused
 from shardviz._records.finding import Finding
@@ -12,7 +20,9 @@ from shardviz._records.types import LOOSE_KINDS
 _CHECKS = (
     placement.without_data,
     placement.left_behind,
-    placement.left_plain,
+    ranks.outside_fsdp,
+    ranks.plain_weights,
+    ranks.plain_state,
     placement.mixed_meshes,
     copies.needless_copies,
     heads.cut_heads,
@@ -28,6 +38,7 @@ LABELS = {
     "meta": "no data",
     "one-device": "on one device",
     "on-host": "on the host",
+    "outside-fsdp": "outside FSDP",
     "mixed-meshes": "other mesh",
     "uneven": "",
     "replicated": "replicated",

@@ -1,8 +1,8 @@
 """Findings about tensors that aren't on the mesh with the rest."""
 
+import math
 from collections.abc import Iterator
 
-from shardviz._analysis.findings.copies import is_large_weight, is_material
 from shardviz._analysis.findings.wording import finding, severity_of, subject, total
 from shardviz._analysis.memory import memory_of, memory_use
 from shardviz._analysis.pairing import parameter_of
@@ -10,6 +10,7 @@ from shardviz._records import remedies, words
 from shardviz._records.finding import Finding
 from shardviz._records.placement import DeviceMesh, Placement, device_name
 from shardviz._records.snapshot import Snapshot
+from shardviz._records.tensor import TensorLayout
 from shardviz._records.types import LOOSE_KINDS
 
 _UNEVEN_RATIO = 1.25
@@ -26,7 +27,8 @@ def without_data(snapshot: Snapshot) -> Iterator[Finding]:
             "A jitted function that donates its arguments deletes them, and returns live ones.",
             remedies.UseResult(),
         )
-    if empty := snapshot.where(lambda placement: placement.memory == "meta"):
+    empty = snapshot.where(lambda placement: placement.memory == "meta")
+    if empty := empty + [t for t in snapshot.where(lambda p: p.is_on_ranks) if t.on_meta]:
         yield finding(
             "meta",
             "warning",
@@ -73,35 +75,6 @@ def left_behind(snapshot: Snapshot) -> Iterator[Finding]:
         )
 
 
-def left_plain(snapshot: Snapshot) -> Iterator[Finding]:
-    own, following = snapshot.where(lambda p: p.is_ranks_own), parameter_of(snapshot)
-    weights = [t for t in own if t.kind == "parameter" or not (t.kind or t.name in following)]
-    large = [tensor for tensor in weights if is_large_weight(tensor)]
-    if large and is_material(snapshot, total(large)):
-        yield finding(
-            "replicated",
-            "warning",
-            large,
-            total(large) * (len(snapshot.meshes[0]) - 1),
-            f"{subject(large, 'is', 'are', 'large tensor')} plain among DTensors, and so whole.",
-            f"This rank holds {words.size(total(large))} of these, as does every rank that runs "
-            "the same code.",
-            remedies.Shard(),
-        )
-    state = [t for t in own if t.kind == "optimizer state" and t.name not in following]
-    if stale := [tensor for tensor in state if is_large_weight(tensor)]:
-        yield finding(
-            "unlike-parameters",
-            "warning",
-            stale,
-            total(stale),
-            f"{subject(stale, 'is', 'are', 'optimizer tensor')} plain, and for no parameter here.",
-            "An optimizer that was made before the model was sharded trains the old parameters. "
-            "Make it afterwards.",
-            None,
-        )
-
-
 def mixed_meshes(snapshot: Snapshot) -> Iterator[Finding]:
     if len(snapshot.meshes) < 2:
         return
@@ -132,7 +105,8 @@ def _is_foreign(placement: Placement, main: DeviceMesh) -> bool:
 
 
 def uneven(snapshot: Snapshot) -> Iterator[Finding]:
-    if len(snapshot.meshes) < 2 and not any(tensor.cuts for tensor in snapshot.tensors):
+    lopsided = [t for t in snapshot.where(lambda p: p.is_on_ranks) if _is_lopsided(t)]
+    if len(snapshot.meshes) < 2 and not (lopsided or any(t.cuts for t in snapshot.tensors)):
         return
     tensors = [t for t in snapshot.tensors if not (t.is_tiny or t.placement.is_ranks_own)]
     large = memory_use(tensors).devices.values()
@@ -143,17 +117,24 @@ def uneven(snapshot: Snapshot) -> Iterator[Finding]:
     excess = held[fullest] - sum(held.values()) // len(held)
     partial = [t for t in tensors if 0 < t.placement.device_count < len(large)]
     partial = [tensor for tensor in partial if tensor.kind not in LOOSE_KINDS]
+    why = " Their split dimensions don't divide by the ranks." * bool(lopsided and not partial)
+    # Tensors on the main mesh are where a fix would put them, though others reach further.
+    can_move = all(t.placement.mesh != snapshot.meshes[0] for t in partial)
     yield finding(
         "uneven",
         "warning",
-        partial,
+        partial or lopsided,
         excess,
         f"{device_name(fullest)} holds {words.size(excess)} more than the average device.",
         f"It has {words.size(held[fullest])} and the emptiest {words.size(min(held.values()))}, so "
-        "it will run out first.",
-        # Tensors on the main mesh are where a fix would put them, though others reach further.
-        remedies.Shard() if all(t.placement.mesh != snapshot.meshes[0] for t in partial) else None,
+        f"it will run out first.{why}",
+        remedies.SplitEvenly() if why else remedies.Shard() if can_move else None,
     )
+
+
+def _is_lopsided(tensor: TensorLayout) -> bool:
+    evenly = tensor.nbytes / math.prod(tensor.splits)
+    return not tensor.is_tiny and tensor.shard_nbytes > evenly
 
 
 def no_longer_split(snapshot: Snapshot, earlier: Snapshot) -> Iterator[Finding]:

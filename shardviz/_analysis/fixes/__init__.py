@@ -12,7 +12,7 @@ from shardviz._analysis.fixes.for_programs import program_fix
 from shardviz._analysis.fixes.for_ranks import RankFixes
 from shardviz._records.communication import Program
 from shardviz._records.finding import SEVERITIES, Finding
-from shardviz._records.remedies import ClearOutputs, ProgramRemedy
+from shardviz._records.remedies import ClearOutputs, ProgramRemedy, SplitEvenly
 from shardviz._records.snapshot import Snapshot
 
 
@@ -29,7 +29,8 @@ def with_fixes(
     def code(finding: Finding) -> str:
         if isinstance(finding.remedy, ProgramRemedy):
             return program_fix(finding.remedy, program)
-        if has_ranks and finding.remedy and not isinstance(finding.remedy, ClearOutputs):
+        is_for_ranks = has_ranks and finding.remedy and finding.remedy != ClearOutputs()
+        if is_for_ranks or isinstance(finding.remedy, SplitEvenly):
             return RankFixes(snapshot, earlier, for_layout).code(finding)
         return for_layout.code(finding.remedy, finding.names) if finding.remedy else ""
 

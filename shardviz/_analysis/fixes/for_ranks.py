@@ -6,7 +6,8 @@ model is set up. Other tensors can be moved as they are.
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
 from shardviz._analysis.fixes.for_layouts import LayoutFixes
 from shardviz._analysis.fixes.literals import commented, patterns
@@ -28,6 +29,11 @@ _AS_PARAMETER = (
     "p.placements)"
 )
 
+Owners = dict[Variable, dict[str, str]]
+"""For each variable, its own names for some tensors, with the snapshot's."""
+Call = tuple[str, str, str]
+"""An import, the code, and a remark."""
+
 
 class RankFixes:
     def __init__(
@@ -37,30 +43,70 @@ class RankFixes:
         self._suggester = Suggester(snapshot, earlier)
 
     def code(self, finding: Finding) -> str:
-        tensors, mesh = (
-            [self._snapshot.by_name[name] for name in finding.names],
-            self._suggester.mesh,
-        )
-        owners = self._variables.by_variable(finding.names)
+        tensors = [self._snapshot.by_name[name] for name in finding.names]
+        mesh, owners = self._suggester.mesh, self._owners(finding.names)
         if not (mesh and owners):
             return ""
-        first = next(iter(owners))
-        if finding.code in ("meta", "on-host"):
-            call = "to_empty(recurse=False, device=" if finding.code == "meta" else "to("
-            modules = _modules(first, [name.rpartition(".")[0] for name in owners[first]])
-            then = "then load their weights" * (finding.code == "meta")
-            code = f"[m.{call}mesh.device_type) for m in {modules}]"
-            return commented(code, first.meaning, _MESH, then)
-        if finding.code == "lost-tie":
-            tied = [name for tensor in tensors for name in (tensor.lost_tie, tensor.name)]
-            modules = _modules(first, [first.own_name(name).rpartition(".")[0] for name in tied])
-            remark = "tied weights need one group: do this first on a fresh model, on FSDP's mesh"
-            return commented(f"{_FSDP}fully_shard({modules}, mesh=mesh)", first.meaning, remark)
-        if finding.code in ("split-heads", "mixed-meshes", "one-device", "uneven"):
-            return self._one_mesh(mesh, tensors if finding.code == "split-heads" else [])
-        if finding.code == "unlike-parameters":
-            return self._like_parameters(tensors[0], first)
+        first, names = next(iter(owners.items()))
+        match finding.remedy, finding.code:
+            case remedies.Initialize(), _:
+                return self._materialised(first, names)
+            case remedies.Retie(), _:
+                return self._tied(first, tensors)
+            case remedies.SplitEvenly(), _:
+                return self._split_evenly(tensors[0], mesh)
+            case _, "on-host":
+                modules = _modules(first, [name.rpartition(".")[0] for name in names])
+                code = f"[m.to(mesh.device_type) for m in {modules}]"
+                return commented(code, first.meaning, _MESH)
+            case _, "split-heads":
+                return self._one_mesh(mesh, tensors)
+            case _, "mixed-meshes" | "one-device" | "uneven":
+                return self._one_mesh(mesh, [])
+            case _, "unlike-parameters":
+                return self._like_parameters(tensors[0], first)
         asked = dict(finding.remedy.specs) if isinstance(finding.remedy, remedies.Respec) else {}
+        return self._split(owners, asked, mesh)
+
+    def _owners(self, names: Iterable[str]) -> Owners:
+        """A model or an optimizer in a dict or a list is reached through that."""
+        owners: Owners = {}
+        for variable, own in self._variables.by_variable(names).items():
+            is_container = not variable.prefix and self._snapshot.title == "Tensors"
+            for name in own.values():
+                owner, key = variable, name.partition(".")[0]
+                if is_container and self._snapshot.by_name[name].kind:
+                    item = f"{variable.code}[{key if key.isdecimal() else quoted(key)}]"
+                    owner = replace(variable, prefix=key, code=item)
+                owners.setdefault(owner, {})[owner.own_name(name)] = name
+        return owners
+
+    def _materialised(self, model: Variable, names: Collection[str]) -> str:
+        own = (t for t in self._snapshot.tensors if t.name.startswith(model.prefix))
+        code = f"{model.code}.to_empty(device=mesh.device_type)"
+        if len(names) < sum(tensor.kind in ("parameter", "buffer") for tensor in own):
+            modules = _modules(model, [name.rpartition(".")[0] for name in names])
+            code = f"[m.to_empty(recurse=False, device=mesh.device_type) for m in {modules}]"
+        then = "then load the weights, and compute any buffer that a state_dict leaves out"
+        return commented(code, model.meaning, _MESH, then)
+
+    def _tied(self, model: Variable, tensors: list[TensorLayout]) -> str:
+        tied = [name for tensor in tensors for name in (tensor.lost_tie, tensor.name)]
+        axes = {a for n in tied for axes in self._snapshot.by_name[n].placement.spec for a in axes}
+        if axes - storage_axes(self._snapshot):
+            remark = "do it after parallelize_module, and before one fully_shard takes both"
+            return commented(f"{model.code}.tie_weights()", model.meaning, remark)
+        remark = "on a fresh model, leave the tied modules to this call, on FSDP's mesh"
+        return commented(f"{_FSDP}fully_shard({model.code}, mesh=mesh)", model.meaning, remark)
+
+    def _split_evenly(self, tensor: TensorLayout, mesh: DeviceMesh) -> str:
+        ranks = mesh.parts(storage_axes(self._snapshot) & {*sum(tensor.placement.spec, ())})
+        ranks = ranks if ranks > 1 else math.prod(tensor.splits)
+        dims = f"(d for d, n in enumerate(p.shape) if n % {ranks} == 0)"
+        remark = "on a fresh model, pass shard_placement_fn=evenly to each fully_shard"
+        return commented(f"{_TENSOR}evenly = lambda p: dt.Shard(next({dims}, 0))", remark)
+
+    def _split(self, owners: Owners, asked: Mapping[str, Spec], mesh: DeviceMesh) -> str:
         following = parameter_of(self._snapshot)
         calls, imports, remarks = [], dict[str, None](), [_MESH]
         for variable, names in owners.items():
@@ -70,8 +116,10 @@ class RankFixes:
                 if name not in following
             }
             specs = {n: asked.get(t.name) or self._suggester.spec_for(t) for n, t in own.items()}
-            if any(tensor.kind == "parameter" for tensor in own.values()):
-                needed, code, remark = self._for_weights(variable, own, specs, mesh)
+            if own and all(_is_left_to_fsdp(tensor, asked) for tensor in own.values()):
+                needed, code, remark = self._into_fsdp(variable, list(own.values()), mesh)
+            elif any(tensor.kind == "parameter" for tensor in own.values()):
+                needed, code, remark = self._parallelized(variable, own, specs, mesh)
             else:
                 needed, code, remark = _TENSOR, _moved(variable, own, specs, mesh), ""
             if code:
@@ -110,34 +158,34 @@ class RankFixes:
             )
             states = f"p, s in {owner.code}.state.items() if isinstance(p, dt.DTensor)"
             code = f"[s.update({{{alike}}}) for {states}]"
-        return commented(_TENSOR + code, owner.meaning, "on every rank")
+        when = ", after each backward pass" * is_gradient(tensor)
+        return commented(_TENSOR + code, owner.meaning, f"on every rank{when}")
 
-    def _for_weights(
+    def _into_fsdp(self, model: Variable, weights: list[TensorLayout], mesh: DeviceMesh) -> Call:
+        gaps = [weight.outside_fsdp for weight in weights if weight.outside_fsdp]
+        over = _sliced(mesh, [axis for axis in mesh.sizes if axis in storage_axes(self._snapshot)])
+        if gaps[0].like:
+            over = f"{model.code}.get_parameter({quoted(model.own_name(gaps[0].like))}).device_mesh"
+        names = ["" if gap.module == model.prefix else model.own_name(gap.module) for gap in gaps]
+        # Two findings may share this fix, and torch refuses a second call.
+        modules = f"m in {_modules(model, names)} if not isinstance(m, FSDPModule)"
+        imports = "from torch.distributed.fsdp import FSDPModule, fully_shard; "
+        remark = "do it before the model's first call, and before the optimizer is made"
+        return imports, f"[fully_shard(m, mesh={over}) for {modules}]", remark
+
+    def _parallelized(
         self,
         model: Variable,
         weights: Mapping[str, TensorLayout],
         specs: Mapping[str, Spec],
         mesh: DeviceMesh,
-    ) -> tuple[str, str, str]:
-        """The import, the call and a remark. A weight that is whole goes to FSDP if it can."""
-        storage = storage_axes(self._snapshot)
+    ) -> Call:
+        storage, has_all = storage_axes(self._snapshot), all(t.has_style for t in weights.values())
+        weights = {name: weight for name, weight in weights.items() if weight.has_style}
         holders = {
             name: [model.own_name(each).rpartition(".")[0] for each in weight.names]
             for name, weight in weights.items()
         }
-        stored = (
-            model.own_name(t.name)
-            for t in self._snapshot.tensors
-            if t.kind == "parameter" and t.name.startswith(model.prefix)
-            if any(t.placement.spec) and storage.issuperset(sum(t.placement.spec, ()))
-        )
-        if (sibling := next(stored, "")) and all(
-            t.placement.is_ranks_own for t in weights.values()
-        ):
-            over = f"{model.code}.get_parameter({quoted(sibling)}).device_mesh"
-            groups = dict.fromkeys(_modules(model, names) for names in holders.values())
-            code = "; ".join(f"fully_shard({group}, mesh={over})" for group in groups)
-            return _FSDP, code, "before the optimizer is made"
         modules, over = list[str](), ""
         for name, weight in weights.items():
             for axis in sorted(
@@ -150,11 +198,19 @@ class RankFixes:
         code = f"tp.parallelize_module({model.code}, {over}, {{{plan}}})" if modules else ""
         code += f"; {model.code}.tie_weights()" * any(w.aliases and code for w in weights.values())
         remark = "do it where the model is set up, before any fully_shard"
+        remark += "" if has_all else "; torch has no style for the other layers"
         return _TENSOR + "import torch.distributed.tensor.parallel as tp; ", code, remark
 
 
+def _is_left_to_fsdp(tensor: TensorLayout, asked: Mapping[str, Spec]) -> bool:
+    """Unless a finding asks for another spec, which takes tensor parallelism."""
+    return tensor.outside_fsdp is not None and tensor.name not in asked
+
+
 def _modules(model: Variable, names: Iterable[str]) -> str:
-    return f"[*map({model.code}.get_submodule, [{', '.join(map(quoted, dict.fromkeys(names)))}])]"
+    if (own := list(dict.fromkeys(names))) == [""]:
+        return f"[{model.code}]"
+    return f"[*map({model.code}.get_submodule, [{', '.join(map(quoted, own))}])]"
 
 
 def _style(module: str) -> str:
@@ -166,7 +222,7 @@ def _style(module: str) -> str:
 
 def _sliced(mesh: DeviceMesh, axes: Iterable[str]) -> str:
     names = list(axes)
-    return "mesh" if len(names) == len(mesh.axes) else f"mesh[{', '.join(map(quoted, names))}]"
+    return "mesh" if len(names) in (0, len(mesh.axes)) else f"mesh[{', '.join(map(quoted, names))}]"
 
 
 def _moved(

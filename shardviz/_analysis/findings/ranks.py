@@ -1,0 +1,61 @@
+"""Findings that only a model with DTensors can have."""
+
+from collections.abc import Iterator
+
+from shardviz._analysis.findings.copies import is_large_weight, is_material
+from shardviz._analysis.findings.wording import finding, subject, total
+from shardviz._analysis.pairing import parameter_of
+from shardviz._records import remedies, words
+from shardviz._records.finding import Finding
+from shardviz._records.snapshot import Snapshot
+
+
+def plain_weights(snapshot: Snapshot) -> Iterator[Finding]:
+    own, following = snapshot.where(lambda p: p.is_ranks_own), parameter_of(snapshot)
+    weights = [t for t in own if t.kind == "parameter" or not (t.kind or t.name in following)]
+    large = [tensor for tensor in weights if is_large_weight(tensor)]
+    if large and is_material(snapshot, total(large)):
+        yield finding(
+            "replicated",
+            "warning",
+            large,
+            total(large) * (len(snapshot.meshes[0]) - 1),
+            f"{subject(large, 'is', 'are', 'large tensor')} plain among DTensors, and so whole.",
+            f"This rank holds {words.size(total(large))} of these, as does every rank that runs "
+            "the same code.",
+            remedies.Shard(),
+        )
+
+
+def plain_state(snapshot: Snapshot) -> Iterator[Finding]:
+    own, following = snapshot.where(lambda p: p.is_ranks_own), parameter_of(snapshot)
+    state = [t for t in own if t.kind == "optimizer state" and t.name not in following]
+    if not (large := [tensor for tensor in state if not tensor.is_tiny]):
+        return
+    if any(tensor.kind == "parameter" for tensor in snapshot.tensors):
+        how, remedy = "and for no parameter here", None
+        detail = (
+            "An optimizer that was made before the model was sharded trains the old parameters. "
+            "Make it afterwards."
+        )
+    else:
+        how, remedy = "among DTensors", remedies.Shard()
+        detail = "Show the model too, to compare them with their parameters."
+    headline = f"{subject(large, 'is', 'are', 'optimizer tensor')} plain, {how}."
+    yield finding("unlike-parameters", "warning", large, total(large), headline, detail, remedy)
+
+
+def outside_fsdp(snapshot: Snapshot) -> Iterator[Finding]:
+    if not snapshot.has_ranks:
+        return
+    if trained := [t for t in snapshot.tensors if t.outside_fsdp and t.outside_fsdp.is_trained]:
+        yield finding(
+            "outside-fsdp",
+            "warning",
+            trained,
+            total(trained),
+            f"{subject(trained, 'is', 'are', 'trainable parameter')} outside every fully_shard.",
+            "Nothing averages their gradients, so in training each rank's copy drifts from the "
+            "others.",
+            remedies.Shard(),
+        )
