@@ -464,6 +464,7 @@ def test_real_processes_and_their_checkpoint(tmp_path, capsys):
         for tile, written in zip(tensor.tiles(), stored[f"model.{name}"].tiles(), strict=True):
             assert tile.index == written.index
             assert written.devices[0] in tile.devices
+    assert "other devices" not in str(stored)
     assert set(sv.plan(tmp_path / "checkpoint", "data=1")) == {f"model.{name}" for name in layout}
     assert main(["show", str(tmp_path / "checkpoint"), "-o", str(tmp_path / "stored.json")]) == 0
     assert capsys.readouterr().out.strip() == str(sv.load(tmp_path / "stored.json"))

@@ -128,6 +128,9 @@ def script(model):
     return [each.detach().cpu() if torch.is_tensor(each) else each for each in found]
 
 
+@pytest.mark.filterwarnings(
+    "ignore:Explicitly requested dtype float64"
+)  # quantile, from torch 2.14
 def test_the_rest_of_a_script_needs_no_change(mesh):
     model = mesh.prepare(Net())
     for found, expected in zip(script(model), script(Net()), strict=True):

@@ -324,7 +324,8 @@ def test_the_very_first_call_may_be_under_a_transform():
         "y = y.T * 2; y.contiguous().zero_(); y.reshape(-1).zero_()",
         "c = torch.view_as_complex(y.view(4, 4, 2)); c *= 2j; torch.view_as_real(c)[1] = 0",
         "with torch.inference_mode(): v = w[:4] * 2\ny = y * v.clone()",
-        "with torch.no_grad(): v = y.T * 2\nv[0] += y[:, 0]; y = y * v.T",
+        # Scaled, or the loss is the sine of 171, where torch's own float32 is off by 1e-3.
+        "with torch.no_grad(): v = y.T * 2\nv[0] += y[:, 0]; y = y * v.T / 16",
         "v = y.clone(); torch.nn.init.constant_(v, 2.0); y = y * v",
     ],
 )

@@ -100,6 +100,7 @@ class _Step:
         """torch casts state to its parameter's dtype, which would round a master copy."""
         numbers = (number for group in loaded["param_groups"] for number in group["params"])
         self._loaded = [loaded["state"].get(number, {}) for number in numbers]
+        loaded["state"] = {n: s for n, s in loaded["state"].items() if MASTER_COPY not in s}
 
     def take_loaded_state(self, optimizer: torch.optim.Optimizer) -> None:
         """In copies, since a step donates them, and another optimizer may still have them."""

@@ -9,7 +9,7 @@ from shardviz._analysis.pairing import parameter_of
 from shardviz._records import words
 from shardviz._records.bulk import collector_paused
 from shardviz._records.finding import Finding
-from shardviz._records.placement import spec_code
+from shardviz._records.placement import RANK, DeviceMesh, spec_code
 from shardviz._records.snapshot import Match, Snapshot
 from shardviz._records.tensor import TensorLayout
 from shardviz._records.types import LOOSE_KINDS, TRAINING_KINDS
@@ -55,8 +55,12 @@ def layout_page(
 ) -> Page:
     memory, shown = memory_of(snapshot), snapshot.matching(match)
     legend = Legend(snapshot.meshes)
-    heading = "written by each rank" if snapshot.is_checkpoint else "memory per device"
-    devices = memory_map(snapshot.meshes, memory, legend, heading=heading)
+    meshes, heading = snapshot.meshes, "memory per device"
+    if snapshot.is_checkpoint and meshes:  # each tensor has a mesh of its own
+        ranks = sorted({rank for mesh in meshes for rank in mesh.ids})
+        meshes = [DeviceMesh((("", len(ranks)),), ranks, RANK, named=False)]
+        heading = "written by each rank"
+    devices = memory_map(meshes, memory, legend, heading=heading)
     if not snapshot.tensors:
         return Page(snapshot.title, ("no tensors",), tuple(usage(snapshot, memory)))
     bars = Stack((*usage(snapshot, memory), *budget(snapshot, memory.fullest), *_scales(snapshot)))
