@@ -257,7 +257,7 @@ def test_a_seed_gives_the_same_draws_in_any_layout():
     ("kind", "options"),
     [("SGD", {"momentum": 0.9}), ("AdamW", {"amsgrad": True}), ("RMSprop", {}), ("Adagrad", {})],
 )
-def test_torch_optimizers(kind, options, foreach, monkeypatch):
+def test_torch_optimizers(kind, options, foreach):
     def train(names):
         weight = torch.nn.Parameter(names["w"])
         optimizer = getattr(torch.optim, kind)([weight], lr=0.1, foreach=foreach, **options)
@@ -271,8 +271,6 @@ def test_torch_optimizers(kind, options, foreach, monkeypatch):
     sharding = names["w"].jax().sharding
     with sv.keep_sharding():
         weight, state = train(names)
-    # Once torchax is imported, torch 2.16's optimizers look for its streams, on CPU tensors too.
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
     np.testing.assert_allclose(values(weight), train(cpu_names())[0], rtol=1e-5)
     assert weight.jax().sharding == sharding
     assert all(len(tensor.jax().devices()) == 8 for tensor in state.values() if tensor.ndim)

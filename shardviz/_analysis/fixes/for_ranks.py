@@ -108,7 +108,7 @@ class RankFixes:
 
     def _split(self, owners: Owners, asked: Mapping[str, Spec], mesh: DeviceMesh) -> str:
         following = parameter_of(self._snapshot)
-        calls, imports, remarks = [], dict[str, None](), [_MESH]
+        calls, imports, remarks = [], dict[str, None](), list[str]()
         for variable, names in owners.items():
             own = {
                 n: self._snapshot.by_name[name]
@@ -121,12 +121,14 @@ class RankFixes:
             elif any(tensor.kind == "parameter" for tensor in own.values()):
                 needed, code, remark = self._parallelized(variable, own, specs, mesh)
             else:
-                needed, code, remark = _TENSOR, _moved(variable, own, specs, mesh), ""
+                needed, code, remark = _TENSOR, _moved(variable, own, specs, mesh), _MESH
             if code:
                 imports[needed] = None
                 calls.append(code)
                 remarks += variable.meaning, remark
-        return commented("".join(imports) + "; ".join(calls), *remarks) if calls else ""
+        return (
+            commented("".join(imports) + "; ".join(calls), *dict.fromkeys(remarks)) if calls else ""
+        )
 
     def _one_mesh(self, mesh: DeviceMesh, cut: list[TensorLayout]) -> str:
         """With a tensor axis that divides the heads of these tensors."""
@@ -171,6 +173,7 @@ class RankFixes:
         modules = f"m in {_modules(model, names)} if not isinstance(m, FSDPModule)"
         imports = "from torch.distributed.fsdp import FSDPModule, fully_shard; "
         remark = "do it before the model's first call, and before the optimizer is made"
+        remark = remark if gaps[0].like else f"{_MESH}; {remark}"
         return imports, f"[fully_shard(m, mesh={over}) for {modules}]", remark
 
     def _parallelized(
@@ -197,7 +200,7 @@ class RankFixes:
         plan = ", ".join(f"{quoted(name)}: {_style(name)}" for name in globs)
         code = f"tp.parallelize_module({model.code}, {over}, {{{plan}}})" if modules else ""
         code += f"; {model.code}.tie_weights()" * any(w.aliases and code for w in weights.values())
-        remark = "do it where the model is set up, before any fully_shard"
+        remark = f"{_MESH}; do it where the model is set up, before any fully_shard"
         remark += "" if has_all else "; torch has no style for the other layers"
         return _TENSOR + "import torch.distributed.tensor.parallel as tp; ", code, remark
 
