@@ -1,5 +1,6 @@
 """What an aten op takes, writes and aliases, which torch tells only through private schemas."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ CAST = torch.ops.aten._to_copy.default
 
 # A schema gives their defaults as bare integers, which the op wouldn't take back.
 _ENUMS = ("dtype", "layout", "memory_format")
+_WRITING_OPERATOR = re.compile("__(setitem|i(add|sub|mul|(true|floor)?div|mod|pow|and|x?or))__")
 
 
 def is_aten(func: object) -> bool:
@@ -41,6 +43,12 @@ def name(op: Op) -> str:
 def family(op: Op) -> str:
     """`add` for both add and add_."""
     return name(op).removesuffix("_")
+
+
+def writes_to_first(func: object) -> bool:
+    """Whether a function, a method or an op changes its first argument, to go by its name."""
+    own = getattr(func, "__name__", "").partition(".")[0]
+    return bool(_WRITING_OPERATOR.fullmatch(own)) or (own.endswith("_") and not own.endswith("__"))
 
 
 def is_view(op: Op) -> bool:

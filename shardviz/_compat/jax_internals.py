@@ -162,3 +162,9 @@ def dependents(program: Any, is_source: Sequence[bool]) -> list[bool]:
 def inner_programs(equation: Any) -> list[Any]:
     """The jaxprs that an equation runs."""
     return list(core.jaxprs_in_params(equation.params))
+
+
+def reused_outputs(jaxpr: Any) -> list[bool]:
+    """For each output, whether an equation takes it."""
+    taken = {id(variable) for equation in jaxpr.eqns for variable in equation.invars}
+    return [id(variable) in taken for variable in jaxpr.outvars]

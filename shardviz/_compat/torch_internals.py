@@ -1,7 +1,8 @@
 """What torch's modules and tensors keep privately."""
 
+import contextlib
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -23,6 +24,33 @@ def plain_attributes(module: torch.nn.Module) -> list[str]:
 def storage_id(tensor: torch.Tensor) -> int:
     """Identifies a storage, on the meta device too, where every data pointer is 0."""
     return tensor.untyped_storage()._cdata
+
+
+def version(tensor: torch.Tensor) -> int:
+    """It counts the writes to a tensor, unless that was made under inference_mode."""
+    with torch._C.DisableTorchFunction():
+        return 0 if tensor.is_inference() else tensor._version
+
+
+def carry_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    """The same tables, so that the hooks' handles still remove them."""
+    with torch._C.DisableTorchFunction():
+        for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            if hooks := getattr(source, name):
+                setattr(target, name, hooks)
+
+
+@contextlib.contextmanager
+def weak_references_dropped(model: torch.nn.Module) -> Iterator[None]:
+    """A recurrent layer has some to its weights, which can't be swapped while it does."""
+    recurrent = [module for module in model.modules() if isinstance(module, torch.nn.RNNBase)]
+    for module in recurrent:
+        module._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        for module in recurrent:
+            module._init_flat_weights()
 
 
 def remove_forward_hooks(module: torch.nn.Module, kind: type) -> None:

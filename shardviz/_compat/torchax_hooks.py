@@ -9,6 +9,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ import torchax
 from torchax.tensor import Environment, OperatorNotFound, RuntimeProperty, Tensor
 from torchax.view import View
 
-from shardviz._compat import torch_patches, torchax_shortcut, transformers_experts
+from shardviz._compat import torch_patches, torchax_shortcut, transformers_experts, xla_scatter
 from shardviz._compat.aten_ops import Args, Kwargs
 from shardviz._compat.torchax_state import draw_key
 from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax, is_torchax_tensor, store, stored
@@ -111,7 +112,9 @@ def _install(hooks: Hooks) -> None:
     _replace(torch.utils, "swap_tensors", swap)
     if (table := transformers_experts.interface()) is not None:
         _replace(table, "get_interface", transformers_experts.lookup(hooks.experts, _is_ours))
-    for replacement in torch_patches.replacements(hooks.mends, is_hooked):
+    for replacement in chain(
+        torch_patches.replacements(hooks.mends, is_hooked), xla_scatter.replacements()
+    ):
         _replace(*replacement)
     for owner in (Tensor, View):
         for name, ours in hooks.attributes.items():

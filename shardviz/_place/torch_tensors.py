@@ -60,6 +60,7 @@ def replacement(original: torch.Tensor, array: jax.Array, in_place: bool = False
             tensor = torch.nn.Parameter(tensor, original.requires_grad)
     if not is_on_jax(original):
         vars(tensor).update(vars(original))
+        torch_internals.carry_hooks(original, tensor)
     return tensor
 
 

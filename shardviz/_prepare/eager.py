@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from shardviz._compat.aten_ops import Args, Kwargs, tensors_in
+from shardviz._compat.aten_ops import Args, Kwargs, tensors_in, writes_to_first
 from shardviz._compat.torch_subclasses import flatten, unflatten
 from shardviz._compat.torchax_hooks import LeftToTorch
 from shardviz._compat.torchax_tensors import is_on_jax, wrap
@@ -20,7 +20,6 @@ from shardviz._runtime.inplace import aliases
 
 Function = Callable[..., Any]
 _MAKER = re.compile(r"new_\w+|\w+_like")
-_WRITING_OPERATOR = re.compile("__(setitem|i(add|sub|mul|(true|floor)?div|mod|pow|and|x?or))__")
 
 
 def call(kind: Any, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -36,8 +35,7 @@ def call(kind: Any, func: Function, args: Args, kwargs: Kwargs) -> Any:
         return func(*args, **kwargs)
 
     try:
-        is_made_anew = _MAKER.fullmatch(getattr(func, "__name__", ""))
-        if torch.is_grad_enabled() and not is_made_anew and any(map(_needs_grad, leaves)):
+        if torch.is_grad_enabled() and _has_gradient(func) and any(map(_needs_grad, leaves)):
             return _recorded(kind, run, leaves, target)
         with keep_sharding():
             results, shape = flatten(run(list(map(_on_jax, leaves))))
@@ -72,10 +70,14 @@ def host_copy(tensor: Any) -> torch.Tensor:
 
 def _written(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """The tensor or tensors that a call writes to."""
-    name = getattr(func, "__name__", "").partition(".")[0]
-    writes = _WRITING_OPERATOR.fullmatch(name) or (name.endswith("_") and not name.endswith("__"))
     first = args[0] if args else next(iter(kwargs.values()), None)
-    return first if writes or kwargs.get("inplace") else kwargs.get("out")
+    return first if writes_to_first(func) or kwargs.get("inplace") else kwargs.get("out")
+
+
+def _has_gradient(func: Function) -> bool:
+    """Not if it makes a new tensor, or turns gradients off only once it runs."""
+    is_initialiser = getattr(func, "__module__", "") == "torch.nn.init"
+    return not (is_initialiser or _MAKER.fullmatch(getattr(func, "__name__", "")))
 
 
 def _needs_grad(value: object) -> bool:
@@ -126,6 +128,7 @@ def _recorded(kind: Any, run: Function, leaves: list[Any], target: Any) -> Any:
     shapes = [(array.shape, array.dtype) for array in floats]
 
     def pullback(grads: graph.Gradients) -> Any:
+        graph.require_unchanged(jax.tree.leaves(vjp))
         pairs = zip(graph.cotangents(grads), shapes, strict=True)
         return vjp([jnp.zeros(*shape) if grad is None else grad for grad, shape in pairs])
 

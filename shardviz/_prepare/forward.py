@@ -18,14 +18,15 @@ from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._compat.transformers_trees import is_cache
 from shardviz._place import arrays as placing
 from shardviz._place.torch_tensors import to_host
-from shardviz._prepare import blocks, decoding, graph, programs
+from shardviz._prepare import blocks, decoding, graph, host_draws, programs
 from shardviz._prepare.placement import Placer, example_count
 from shardviz._prepare.programs import Programs
-from shardviz._prepare.tensors import IS_ONE, Resident
+from shardviz._prepare.tensors import IS_INNER, IS_ONE, Resident
 from shardviz._prepare.weights import Held, Weights
 from shardviz._records.types import Tree
 from shardviz._runtime import activation_axes, autocast
 from shardviz._runtime.crossing import flatten, stops_nowhere
+from shardviz._runtime.host_tensors import HostTensors
 from shardviz._runtime.inplace import aliases, layouts
 from shardviz._runtime.modules.jittable import hidden, revealed
 from shardviz._runtime.modules.settings import flags
@@ -47,6 +48,7 @@ class _Call:
     """What is known of the calls that have the same settings and arguments."""
 
     programs: Programs
+    constants: HostTensors
     is_random: bool | None = None
 
 
@@ -117,28 +119,35 @@ class PreparedForward:
         donations = tuple(i for i, x in enumerate(inputs, len(weights)) if id(x) in spent)
         key = held.version, structure, wanted, donations, autocast.dtype()
         before = None
+        if key in self._calls and self._calls[key].constants.have_changed():
+            del self._calls[key]
         if key not in self._calls:
             shardings = [*held.gradient_shardings, *(x.sharding for x in arrays[len(weights) :])]
             pure = self._pure(held, structure, key, bool(wanted))
             new = Programs(pure, {number: shardings[number] for number in wanted}, donations)
-            self._calls.setdefault(key, _Call(new))
+            self._calls.setdefault(key, _Call(new, HostTensors()))
             before = flags(self._module)
-        (result, writes), pullback = _outcome(self._calls[key], arrays, bool(wanted))
+        call = self._calls[key]
+        (result, writes), pullback = _outcome(call, arrays, bool(wanted))
+        call.constants.require_no_gradient()
+        inner = call.programs.inner_results(arrays, _NO_SEED) if wanted else []
         if before is not None and flags(self._module) == before:
             self._weights.accept_changes()
         if before is not None and wanted and writes:
-            call = self._calls.pop(key)  # so that a second try is refused too
+            del self._calls[key]  # so that a second try is refused too
             self._require_no_lost_gradient(call.programs, arrays, held)
             self._calls[key] = call
 
         slots = [*held.tensors, *flatten(given)[0]] if writes else []
         for number, array in writes.items():
             _write(slots[number], array)
-        result = _as_residents(result, pullback, [tensors[number] for number in wanted])
+        result = _as_residents(result, pullback, [tensors[number] for number in wanted], inner)
         return _with_the_callers_caches(revealed(result), (args, kwargs))
 
     def _require_no_lost_gradient(self, compiled: Programs, arrays: Any, held: Held) -> None:
-        own = dict(enumerate(held.names))
+        # torch too lets a parameter be written only past its gradient, as through `.data`.
+        pairs = enumerate(zip(held.names, held.tensors, strict=True))
+        own = {n: name for n, (name, t) in pairs if not isinstance(t, torch.nn.Parameter)}
         stored = {own.get(n) for n in compiled.differentiable_writes(arrays, _NO_SEED)}
         # Pruning and weight norm store a weight too, but make it anew on every call.
         derived = (name.rpartition("_")[0] for name in held.names if name.endswith(("_orig", "_v")))
@@ -156,7 +165,8 @@ class PreparedForward:
             lent = dict(zip(names, weights, strict=True))
             with LENDING, State(self._module).substituted(lent, runs_hooks=False):
                 args, kwargs = revealed(given)
-                return hidden(self._traced(args, kwargs, is_differentiated))
+                with self._calls[key].constants.watching(), host_draws.noticed(self._module):
+                    return hidden(self._traced(args, kwargs, is_differentiated))
 
         def forward(arrays: list[jax.Array], seed: jax.Array) -> tuple[Tree, Tree]:
             def random_key() -> jax.Array:
@@ -194,21 +204,30 @@ def _outcome(call: _Call, arrays: list[jax.Array], is_differentiated: bool) -> t
     return outcome, pullback
 
 
-def _as_residents(result: Tree, pullback: Any, sources: list[torch.Tensor]) -> Tree:
+def _as_residents(
+    result: Tree, pullback: Any, sources: list[torch.Tensor], inner: list[bool]
+) -> Tree:
     outputs, structure = jax.tree.flatten(result)
     residents: list[Any] = list(map(Resident.of, outputs))
     if sources and (floats := [i for i, x in enumerate(outputs) if programs.is_float(x)]):
         recorded = graph.record(Resident.of, [residents[i] for i in floats], pullback, sources)
         for number, tensor in zip(floats, recorded, strict=True):
             residents[number] = tensor
+            if inner[number]:
+                setattr(tensor, IS_INNER, True)
     return jax.tree.unflatten(structure, residents)
 
 
 def _differentiated(compiled: Programs, arrays: list[jax.Array], seed: Any) -> tuple[Tree, Any]:
     """The outcome, and its pullback."""
+
+    def intact() -> list[jax.Array]:
+        graph.require_unchanged(arrays)
+        return arrays
+
     if not compiled.has_loss(arrays, seed):
         outcome, saved = compiled.forward(arrays, seed)
-        return outcome, lambda grads: compiled.backward(saved, arrays, graph.cotangents(grads))
+        return outcome, lambda grads: compiled.backward(saved, intact(), graph.cotangents(grads))
     outcome, found = compiled.with_gradients(arrays, seed)
 
     def pullback(grads: Any) -> Any:
@@ -216,9 +235,9 @@ def _differentiated(compiled: Programs, arrays: list[jax.Array], seed: Any) -> t
         if first is None or any(other is not None for other in others):
             compiled.expects_loss = False  # the script differentiates more than the loss
             found.clear()
-            return compiled.backward(compiled.forward(arrays, seed)[1], arrays, [first, *others])
+            return compiled.backward(compiled.forward(intact(), seed)[1], arrays, [first, *others])
         if not found:
-            found.extend(compiled.with_gradients(arrays, seed)[1])
+            found.extend(compiled.with_gradients(intact(), seed)[1])
         own = found.copy()
         if not keeps_graph():
             found.clear()

@@ -30,6 +30,8 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if all(grad is None for grad in grads):  # then it may well have been freed
+            return (None,) * len(ctx.needs_input_grad)
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "A prepared model has no second derivatives, so create_graph=True can't pass "
@@ -53,3 +55,13 @@ def record(
 
 def cotangents(grads: Gradients) -> list[jax.Array | None]:
     return [None if grad is None else jnp.asarray(array_of(grad)) for grad in grads]
+
+
+def require_unchanged(saved: Sequence[Any]) -> None:
+    """A step donates the parameters' arrays, and JAX can crash on being given one of those."""
+    if any(isinstance(array, jax.Array) and array.is_deleted() for array in saved):
+        raise RuntimeError(
+            "A parameter that this backward pass needs has been modified by an inplace operation: "
+            "an optimizer has stepped since the forward pass. Call backward() before step(), or "
+            "run the forward pass again."
+        )

@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax.extend.core import jaxpr_as_fun
 
 from shardviz._compat import jax_internals
 from shardviz._records.types import Tree
+from shardviz._runtime import autocast
 
 Arrays = list[jax.Array]
 Gradients = list[jax.Array | None]
@@ -38,6 +40,7 @@ class Programs:
         self._donating = jax.jit(self._with_donated, donate_argnums=0)
         self.with_gradients, self.forward = jax.jit(self._with_gradients), jax.jit(self._forward)
         self.backward = jax.jit(self._backward)
+        self._inner: list[bool] | None = None
         self.expects_loss: bool | None = None
         """Whether the first result is a loss, and so far the only one that got a gradient."""
 
@@ -55,8 +58,19 @@ class Programs:
     def has_loss(self, arrays: Arrays, seed: Any) -> bool:
         if self.expects_loss is None:
             results = jax.tree.leaves(self._pure.eval_shape(arrays, seed)[0])
-            self.expects_loss = bool(results) and is_float(results[0]) and not results[0].shape
+            is_loss = bool(results) and is_float(results[0]) and not results[0].shape
+            # In float16, a loss's scale has to be known before the backward pass underflows.
+            is_half = autocast.dtype() is torch.float16 or any(
+                x.dtype == jnp.float16 for x in arrays
+            )
+            self.expects_loss = is_loss and not is_half
         return self.expects_loss
+
+    def inner_results(self, arrays: Arrays, seed: Any) -> list[bool]:
+        """For each result, whether the program goes on to compute with it."""
+        if self._inner is None:
+            self._inner = jax_internals.reused_outputs(self._pure.trace(arrays, seed).jaxpr.jaxpr)
+        return self._inner
 
     def differentiable_writes(self, arrays: Arrays, seed: Any) -> list[int]:
         """The numbers of the arrays that are given values through which gradients would pass."""

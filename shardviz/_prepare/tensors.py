@@ -22,6 +22,8 @@ HELD = "_shardviz_held"
 """Marks a tensor that a prepared model or its optimizer holds."""
 IS_ONE = "_shardviz_is_one"
 """Marks the gradient with which a backward pass begins."""
+IS_INNER = "_shardviz_is_inner"
+"""Marks a result from which the same program computed others."""
 
 _CPU, _JAX = torch.device("cpu"), torch.device("jax:0")
 _COMPUTED_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
@@ -181,6 +183,12 @@ class Resident(torchax_tensors.watched_class(aliases.refresh, aliases.unlink)): 
         is_stored = name == "__get__" and func.__self__.__name__ not in _COMPUTED_PROPERTIES
         if name == "__iter__":
             return iter(args[0].unbind(0))
+        if name in ("retain_grad", "register_hook") and IS_INNER in vars(args[0]):
+            raise RuntimeError(
+                f"{name} can't see this result's gradient, which stays inside the compiled "
+                "program with what the model computes from it. Compute the rest outside the "
+                "model: for logits, leave out labels=. Or register a hook inside its forward."
+            )
         if name == "__set__" and func.__self__.__name__ == "grad" and type(args[1]) is torch.Tensor:
             args = args[0], cls.held(layouts.laid_out_as(array_of(args[1]), args[0].jax()))
         if is_stored or name in _OF_AUTOGRAD_OR_METADATA or torchax_state.is_entered():

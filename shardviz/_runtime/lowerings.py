@@ -154,6 +154,25 @@ def _convolution(
     return function(input, weight, *rest, **options)
 
 
+def embedding(
+    weight: JaxTensor,
+    indices: JaxTensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> JaxTensor:
+    """The aten op. torchax ignores the frequencies, and clears the padding's row by a scatter."""
+    ids = array_of(indices)
+    rows = jnp.take(weight.jax(), ids, axis=0)
+    constant = jax.lax.stop_gradient(rows)
+    if scale_grad_by_freq:
+        counts = jnp.bincount(ids.ravel(), length=len(weight))[ids, None]
+        rows = constant + (rows - constant) / counts.astype(rows.dtype)
+    return wrap(
+        rows if padding_idx < 0 else jnp.where(ids[..., None] == padding_idx, constant, rows)
+    )
+
+
 def _searchsorted(
     sorted_sequence: JaxTensor,
     input: JaxTensor | float,

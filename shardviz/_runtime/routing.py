@@ -12,7 +12,7 @@ from shardviz._compat.torch_modes import SET_GRAD_ENABLED, plain_torch
 from shardviz._compat.torchax_hooks import LeftToTorch
 from shardviz._compat.torchax_tensors import is_on_jax, wrap
 from shardviz._place.torch_tensors import array_of
-from shardviz._runtime import autocast, custom_gradients, no_grad
+from shardviz._runtime import autocast, custom_gradients, host_tensors, lowerings, no_grad
 from shardviz._runtime.inplace import aliases, indexing, ops
 from shardviz._runtime.inplace.layouts import is_traced
 from shardviz._runtime.lowerings import LOWERINGS
@@ -23,12 +23,15 @@ _CASTS = (aten_ops.CAST, torch.Tensor.to)
 
 
 def dispatch(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    args, kwargs = autocast.cast(func, args, kwargs)
+    args, kwargs = autocast.cast(func, *host_tensors.admitted(func, args, kwargs))
     if func in _CASTS and is_on_jax(args[0]):
         args, kwargs = _checked_cast(args, kwargs)
     elif kwargs.get("dtype") is torch.int64 and str(kwargs.get("device")).startswith("jax"):
         kwargs = _narrowed(kwargs)
-    if aten_ops.is_aten(func):
+    if func is torch.ops.aten.embedding.default and is_on_jax(args[0]):
+        with jax.named_scope(func.name()):
+            result = lowerings.embedding(*args, **kwargs)
+    elif aten_ops.is_aten(func):
         result = ops.run(func, args, kwargs)
     else:
         result = _function(func, args, kwargs)

@@ -254,14 +254,14 @@ def write(tensor: JaxTensor, values: Array) -> None:
         return
     values = layouts.laid_out_as(values, tensor.jax())
     if no_grad.is_active():
-        values = _unseen_by_grad(tensor.jax(), values)
+        values = unseen_by_grad(tensor.jax(), values)
     whole = layouts.on_auto_axes(memory.array)
     part = layouts.on_auto_axes(values)
     whole = layouts.laid_out_as(
         window.write(whole, layouts.on_devices_of(part, whole)), memory.array
     )
     if link.detached:
-        whole = _unseen_by_grad(memory.array, whole)
+        whole = unseen_by_grad(memory.array, whole)
     memory.assign(whole)
     link.version = memory.version
     if not is_torchax_view(tensor):
@@ -285,7 +285,7 @@ def stop_gradient(tensor: torch.Tensor) -> None:
             _links[tensor].detached = True
 
 
-def _unseen_by_grad(old: jax.Array, new: jax.Array) -> jax.Array:
+def unseen_by_grad(old: jax.Array, new: jax.Array) -> jax.Array:
     """As in torch, a write under `no_grad` or through `.data` leaves the gradient alone."""
     return _with_tangent_of(old, new) if layouts.is_traced(old, new) else new
 

@@ -37,6 +37,14 @@ def set_data(tensor: JaxTensor, source: object) -> None:
     aliases.become(tensor, source if is_on_jax(source) and stays else wrap(placed))
 
 
+def _assign_data(tensor: JaxTensor, source: object) -> None:
+    """Gradients still go to the tensor, and not to the source."""
+    old = tensor.jax()
+    set_data(tensor, source)
+    if (old.shape, old.dtype) == ((new := tensor.jax()).shape, new.dtype):
+        torchax_tensors.store(tensor, aliases.unseen_by_grad(old, new))
+
+
 def swap(a: JaxTensor, b: JaxTensor) -> None:
     first = _detach(a)
     set_data(a, b)
@@ -54,7 +62,7 @@ ATTRIBUTES = {
     # PEFT copies its modules_to_save, and torchax fails on trying to copy its environment too.
     "__deepcopy__": _deepcopy,
     "__setitem__": indexing.assign,
-    "data": property(_detach, set_data),
+    "data": property(_detach, _assign_data),
     "detach": _detach,
     "flatten": _flatten,
     # torchax says True, which makes torch.nn.init and load_state_dict skip the tensor or warn.

@@ -1,0 +1,37 @@
+"""Notices random numbers that a model draws on the host, which its program would repeat."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from shardviz._compat.torch_modes import plain_torch
+from shardviz._records.errors import warn
+
+
+def _states() -> dict[str, object]:
+    with plain_torch():
+        own = torch.get_rng_state().numpy().tobytes()
+    _, keys, *position = np.random.get_state()
+    return {"random": random.getstate(), "numpy.random": (bytes(keys), position), "torch": own}  # type: ignore[arg-type]
+
+
+def _never_drops_layers(model: torch.nn.Module) -> bool:
+    """transformers draws a number for each layer, even where the chance to drop it is 0."""
+    owners = (owner for m in model.modules() for owner in (m, vars(m).get("config")))
+    return {getattr(owner, "layerdrop", None) for owner in owners} - {None} == {0}
+
+
+@contextlib.contextmanager
+def noticed(model: torch.nn.Module) -> Iterator[None]:
+    before = _states()
+    yield
+    used = [name for name, state in _states().items() if state != before[name]]
+    if used and not (used == ["torch"] and _never_drops_layers(model)):
+        warn(
+            f"{type(model).__name__} draws from {' and '.join(used)} on the host. That happens "
+            "once, while it is compiled, and every call then has the same numbers. Draw them with "
+            "torch and device=x.device, or outside the model."
+        )

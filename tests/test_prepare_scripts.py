@@ -1,0 +1,219 @@
+"""What scripts do around and inside a prepared model gives the CPU's result, or says why not."""
+
+import copy
+import random
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn.utils import prune
+
+import shardviz as sv
+from shardviz._compat import xla_scatter
+from support import jax_mesh
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+X = torch.randn(8, 8, generator=torch.manual_seed(1))
+
+
+class Around(nn.Module):
+    def __init__(self, function=lambda model, x: model.layer(x).tanh()):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.function = nn.Linear(8, 8), function
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+@pytest.fixture
+def prepare():
+    return sv.Mesh.fsdp_mesh().prepare
+
+
+def assert_alike(script, prepare):
+    """A script takes the function that prepares, and returns tensors."""
+    found = [tensor.detach().cpu() for tensor in script(prepare)]
+    torch.testing.assert_close(found, list(script(lambda model: model)), rtol=1e-4, atol=1e-5)
+
+
+def trained(model, x=X, before_step=lambda: None):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(x).square().sum().backward()
+        before_step()
+        optimizer.step()
+    return list(model.parameters())
+
+
+@pytest.mark.parametrize("options", [{"padding_idx": 0}, {"scale_grad_by_freq": True}])
+def test_a_small_embeddings_gradient(prepare, options):
+    model = nn.Sequential(nn.Embedding(64, 32, **options), nn.Linear(32, 8))
+    ids = torch.arange(64).view(8, 8) // 2 * 2
+    assert_alike(lambda p: trained(p(copy.deepcopy(model)), ids)[:1], prepare)
+
+
+def zero_first_row(array):
+    sharding = jax.NamedSharding(jax_mesh(data=8), jax.P("data"))
+    split = jax.lax.with_sharding_constraint(array, sharding)
+    return jax.lax.with_sharding_constraint(split.at[0].set(0), sharding)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda y, i: y.__setitem__(0, 0),
+        lambda y, i: y.__setitem__(i, 0),
+        lambda y, i: y[i[0]].zero_(),
+        lambda y, i: y.index_add_(0, i, -y[:1]),
+        lambda y, i: y.index_copy_(0, i, y[:1] * 0),
+    ],
+)
+def test_a_write_to_one_row_reaches_no_other_shard(write):
+    mesh, whole = jax_mesh(data=8), np.arange(1.0, 257, dtype="float32").reshape(64, 4)
+
+    def split(tensor):
+        rows = jax.NamedSharding(mesh, jax.P("data"))
+        return sv.interop.call_jax(jax.lax.with_sharding_constraint, tensor, rows)
+
+    @sv.interop.jax_jit
+    def run(x, index):
+        write(y := split(x), index)
+        return split(y)
+
+    x = sv.interop.torch_view(jax.device_put(whole, jax.NamedSharding(mesh, jax.P())))
+    expected = whole * (np.arange(64) > 0)[:, None]
+    np.testing.assert_array_equal(run(x, torch.tensor([0])).jax(), expected)
+
+
+def test_xla_still_writes_one_row_to_every_shard():
+    whole = np.arange(1.0, 65, dtype="float32")[:, None]
+    placed = jax.device_put(whole, jax.NamedSharding(jax_mesh(data=8), jax.P()))
+    is_wrong = (np.asarray(jax.jit(zero_first_row)(placed))[1:] != whole[1:]).any()
+    assert is_wrong == xla_scatter.IS_NEEDED
+
+
+def test_a_scaled_loss_keeps_float16s_small_gradients(prepare):
+    def script(prepare):
+        model = prepare(Around(lambda model, x: model.layer(x).float().sum() * 1e-9))
+        with torch.autocast("cpu", torch.float16):
+            (model(X) * 2**20).backward()
+        return [model.layer.bias.grad]
+
+    assert_alike(script, prepare)
+
+
+def test_parameters_stay_the_objects_that_the_script_has(prepare):
+    def script(prepare):
+        model = nn.Sequential(Around(), nn.utils.weight_norm(nn.Linear(8, 8)))
+        parameters, seen = list(model.parameters()), []
+        parameters[0].register_hook(lambda grad: grad * 0)
+        parameters[1].register_hook(lambda grad: grad * 0).remove()
+        parameters[1].register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone()))
+        trained(prepare(model), X, lambda: nn.utils.clip_grad_norm_(parameters, 0.5))
+        return [*parameters, *seen]
+
+    assert_alike(script, prepare)
+    recurrent = nn.GRU(8, 8)
+    before, expected = list(recurrent.parameters()), recurrent(X)[0].detach()
+    torch.testing.assert_close(prepare(recurrent)(X)[0].cpu(), expected)
+    assert list(map(id, before)) == list(map(id, recurrent.parameters()))
+
+
+def test_a_parameter_that_has_to_be_replaced_says_so_if_the_script_has_it(prepare):
+    model, other = Around(), Around()
+    views, parameters = [model.layer.weight.T, other.layer.weight.T], [other.layer.weight]
+    prepare(model)
+    with pytest.warns(UserWarning, match=r"still uses layer\.weight"):
+        prepare(other)
+    assert len(views) == 2 * len(parameters)
+
+
+def test_cpu_tensors_inside_the_model(prepare):
+    def script(prepare):
+        outer = torch.ones(8)
+        model = prepare(Around(lambda m, x: torch.cat([m.layer(x) + torch.arange(8), outer[None]])))
+        first = model(X)
+        outer += 1
+        return first, model(X)
+
+    assert_alike(script, prepare)
+    noisy = prepare(
+        Around(lambda _, x: torch.stack([torch.randn(8, 8).to(x.device), x * torch.rand(8)]))
+    )
+    assert (noisy(X) != noisy(X)).all()
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(()).item()])
+def test_a_draw_on_the_host_gives_a_warning(prepare, draw):
+    with pytest.warns(UserWarning, match="every call then has the same numbers"):
+        prepare(Around(lambda _, x: x * draw()))(X)
+
+
+def test_a_layer_drop_of_zero_gives_none(prepare):
+    sizes = {"hidden_size": 16, "ffn_dim": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.OPTModel(transformers.OPTConfig(vocab_size=16, **sizes))
+    assert prepare(model)(torch.full((8, 4), 3))[0].shape == (8, 4, 16)
+
+
+def test_what_the_program_cannot_reach_says_so(prepare):
+    steering = torch.ones(8, requires_grad=True)
+    model = prepare(Around(lambda _, x: x + steering.to(x.device)))
+    with torch.no_grad():
+        assert torch.equal(model(X), X + 1)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="shape 8 that needs a gradient"):
+            model(X)
+    assert torch.equal(prepare(Around(lambda _, x: x + steering.detach()))(X), X + 1)
+    for write in (
+        lambda _, x: torch.zeros(8).add_(x[0]),
+        lambda _, x: X.clone().__setitem__(0, x[0]),
+    ):
+        with pytest.raises(RuntimeError, match="writes to a CPU tensor"):
+            prepare(Around(write))(X)
+    loss, logits = prepare(Around(lambda m, x: ((y := m.layer(x)).sum(), y)))(X)
+    loss.retain_grad()
+    for call in (logits.retain_grad, lambda: logits.register_hook(print)):
+        with pytest.raises(RuntimeError, match="can't see this result's gradient"):
+            call()
+
+
+def test_a_backward_pass_after_a_step(prepare):
+    model = prepare(Around())
+    late = model(X).sum(), (model.layer.weight * model.layer.weight).sum()
+    trained(model)
+    for loss in late:
+        with pytest.raises(RuntimeError, match="an optimizer has stepped since"):
+            loss.backward()
+
+
+def test_initialising_and_pruning_afterwards(prepare):
+    def script(prepare):
+        model = prepare(Around())
+        model.layer.reset_parameters()
+        nn.init.normal_(model.layer.weight, 2.0, 0.0)
+        nn.init.constant_(model.layer.bias, 0.3)
+        prune.custom_from_mask(model.layer, "weight", X > 0)
+        return trained(model)
+
+    assert_alike(script, prepare)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weight: weight.data.clamp_(-0.1, 0.1),
+        torch.no_grad()(lambda weight: weight.clamp_(-0.1, 0.1)),
+        lambda weight: setattr(weight, "data", weight.data.clamp(-0.1, 0.1)),
+    ],
+)
+def test_a_weight_that_the_forward_pass_changes(prepare, change):
+    def forward(model, x):
+        change(model.layer.weight)
+        return model.layer(x)
+
+    assert_alike(lambda prepare: trained(prepare(Around(forward))), prepare)
