@@ -1,6 +1,5 @@
 """What scripts do around and inside a prepared model gives the CPU's result, or says why not."""
 
-import copy
 import random
 
 import jax
@@ -52,9 +51,13 @@ def trained(model, x=X, before_step=lambda: None):
 
 @pytest.mark.parametrize("options", [{"padding_idx": 0}, {"scale_grad_by_freq": True}])
 def test_a_small_embeddings_gradient(prepare, options):
-    model = nn.Sequential(nn.Embedding(64, 32, **options), nn.Linear(32, 8))
-    ids = torch.arange(64).view(8, 8) // 2 * 2
-    assert_alike(lambda p: trained(p(copy.deepcopy(model)), ids)[:1], prepare)
+    def script(prepare):
+        torch.manual_seed(0)
+        model = prepare(nn.Sequential(nn.Embedding(64, 32, **options), nn.Linear(32, 8)))
+        model(torch.arange(64).view(8, 8) // 2 * 2).square().sum().backward()
+        return [model[0].weight.grad]
+
+    assert_alike(script, prepare)
 
 
 def zero_first_row(array):
@@ -154,6 +157,11 @@ def test_a_draw_on_the_host_gives_a_warning(prepare, draw):
         prepare(Around(lambda _, x: x * draw()))(X)
 
 
+def test_a_trace_takes_cpu_tensors_too(prepare):
+    model = prepare(Around(lambda model, x: model.layer(x) + torch.arange(8)))
+    assert sv.trace(model, X).activations["output"].shape == (8, 8)
+
+
 def test_a_layer_drop_of_zero_gives_none(prepare):
     sizes = {"hidden_size": 16, "ffn_dim": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
     model = transformers.OPTModel(transformers.OPTConfig(vocab_size=16, **sizes))
@@ -184,6 +192,7 @@ def test_what_the_program_cannot_reach_says_so(prepare):
 
 def test_a_backward_pass_after_a_step(prepare):
     model = prepare(Around())
+    trained(model)  # a CPU device may not be able to donate the arrays that came from the host
     late = model(X).sum(), (model.layer.weight * model.layer.weight).sum()
     trained(model)
     for loss in late:

@@ -79,7 +79,8 @@ class PreparedForward:
         if _is_inside.get():
             return self.__wrapped__(*args, **kwargs)
         if jax_internals.is_transforming():
-            return self._traced(args, kwargs, self._module.training or "labels" in kwargs)
+            with HostTensors().watching():
+                return self._traced(args, kwargs, self._module.training or "labels" in kwargs)
         placing.require_present(self.placement.mesh, "run the model")
         if type(count := kwargs.get("num_items_in_batch")) in (int, float):
             kwargs["num_items_in_batch"] = np.array(count, np.float32)  # it changes every step

@@ -30,8 +30,9 @@ def observed(
     scopes: list[Any] = []
 
     def enter(number: int, *_: object) -> None:
-        scopes.append(jax.named_scope(f"{SCOPE}{number}"))
-        scopes[-1].__enter__()
+        scope = jax.named_scope(f"{SCOPE}{number}")
+        scope.__enter__()
+        scopes.append(scope)  # only now, since Ctrl-C may come between the two
 
     def leave(name: str, _module: torch.nn.Module, _args: object, output: Tree) -> None:
         tensors = (leaf.value for leaf in leaves(output) if is_on_jax(leaf.value))
