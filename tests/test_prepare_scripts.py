@@ -1,5 +1,6 @@
 """What scripts do around and inside a prepared model gives the CPU's result, or says why not."""
 
+import argparse
 import random
 
 import jax
@@ -157,6 +158,49 @@ def test_a_draw_on_the_host_gives_a_warning(prepare, draw):
         prepare(Around(lambda _, x: x * draw()))(X)
 
 
+SCALE = 1.0
+
+
+def test_values_from_outside_the_model_are_followed(prepare, monkeypatch):
+    def script(prepare):
+        shift, options = torch.zeros(8), argparse.Namespace(power={"of": 1})
+        model = Around(lambda m, x: (x * SCALE + shift + m.deep["a"]["b"]) ** options.power["of"])
+        model.deep = {"a": {"b": 0.0}}
+        monkeypatch.setitem(globals(), "SCALE", 1.0)
+        yield prepare(model)(X)
+        monkeypatch.setitem(globals(), "SCALE", 2.0)
+        yield model(X)
+        shift = shift + 1
+        yield model(X)
+        options.power["of"] = 2
+        yield model(X)
+        model.deep["a"]["b"] = 1.0
+        yield model(X)
+
+    assert_alike(script, prepare)
+
+
+def test_a_teacher_from_outside_the_model_is_followed(prepare):
+    def script(prepare):
+        teacher = prepare(Around())
+        model = prepare(Around(lambda m, x: m.layer(x) - torch.no_grad()(teacher)(x)))
+        yield model(X).detach()
+        trained(teacher)
+        yield model(X).detach()
+
+    assert_alike(script, prepare)
+
+
+def test_a_distribution_inside_the_model(prepare):
+    def forward(model, x):
+        normal = torch.distributions.Normal(model.layer(x), x.exp())
+        return normal.log_prob(x).tanh() + 0 * normal.rsample()
+
+    assert_alike(lambda prepare: trained(prepare(Around(forward))), prepare)
+    with pytest.raises(ValueError, match="Expected parameter scale"):
+        torch.distributions.Normal(0.0, -prepare(Around())(X).abs())
+
+
 def test_a_trace_takes_cpu_tensors_too(prepare):
     model = prepare(Around(lambda model, x: model.layer(x) + torch.arange(8)))
     assert sv.trace(model, X).activations["output"].shape == (8, 8)
@@ -191,10 +235,11 @@ def test_what_the_program_cannot_reach_says_so(prepare):
 
 
 def test_a_backward_pass_after_a_step(prepare):
-    model = prepare(Around())
-    trained(model)  # a CPU device may not be able to donate the arrays that came from the host
+    model = Around()
+    model, optimizer = prepare(model, torch.optim.SGD(model.parameters(), 0.1))
     late = model(X).sum(), (model.layer.weight * model.layer.weight).sum()
-    trained(model)
+    model(X).sum().backward()
+    optimizer.step()
     for loss in late:
         with pytest.raises(RuntimeError, match="an optimizer has stepped since"):
             loss.backward()

@@ -14,12 +14,11 @@ from shardviz._compat import torch_internals
 from shardviz._compat.torchax_tensors import is_on_jax, wrap
 from shardviz._compat.transformers_trees import is_cache
 from shardviz._model.blocks import blocks_of
+from shardviz._prepare.surroundings import is_users
 from shardviz._records.errors import warn
 from shardviz._runtime import activation_axes, remat
 from shardviz._runtime.activation_axes import ActivationAxes
 from shardviz._runtime.modules.batch_split import BatchSplit
-
-_LIBRARIES = ("torch", "transformers", "peft", "shardviz", "functools")
 
 
 @contextlib.contextmanager
@@ -61,7 +60,7 @@ def _noticing_observers(name: str, module: torch.nn.Module) -> Iterator[None]:
         (table, key, hook)
         for table in torch_internals.forward_hook_tables(module)
         for key, hook in table.items()
-        if (getattr(hook, "__module__", "") or "").partition(".")[0] not in _LIBRARIES
+        if is_users(hook)
     ]
     try:
         for table, key, hook in hooks:

@@ -1,7 +1,7 @@
 """A module's tensors and settings, read anew only when something in it has changed."""
 
 import operator
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from itertools import chain
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import torch
 
 from shardviz._compat import torch_internals
 from shardviz._prepare.placement import Placer
+from shardviz._prepare.surroundings import Surroundings
 from shardviz._runtime.modules.settings import settings
 from shardviz._runtime.modules.state import LENDING, State
 
@@ -29,6 +30,7 @@ class Weights:
         self._module, self._root, self._placement = module, root, placement
         self._tables: list[dict[Any, Any]] = []
         self._lists: list[list[Any]] = []
+        self._around: Callable[[], list[Any]] = list
         self._seen: list[Any] = [None]
         self._versions: dict[Hashable, int] = {}
         self._held = Held([], [], [], [], 0)
@@ -52,7 +54,8 @@ class Weights:
                 self._read(self._held.version)
 
     def _values(self) -> list[Any]:
-        return [*chain.from_iterable(map(dict.values, self._tables)), *chain(*self._lists)]
+        own = chain.from_iterable(map(dict.values, self._tables))
+        return [*own, *chain(*self._lists), *self._around()]
 
     def _read(self, version: int | None = None) -> None:
         found = self._placement.settle(self._root)
@@ -62,7 +65,9 @@ class Weights:
         tensors: list[Any] = [*params.values(), *buffers.values()]
         shardings = [tensor.jax().sharding for tensor in tensors]
         names = [*params, *buffers]
-        key = settings(self._module), *names, *shardings
+        around = Surroundings(self._module)
+        self._around = around.values
+        key = settings(self._module), around.state(), *names, *shardings
         version = self._versions.setdefault(
             key, len(self._versions) if version is None else version
         )

@@ -1,10 +1,11 @@
-"""The CPU tensors that a model makes, or takes from outside, while it is compiled.
+"""The CPU tensors that a model makes while it is compiled, and any that it takes from outside.
 
 They become constants of the program. That is right only until one changes, and gives it no
 gradient, so they are remembered.
 """
 
 import contextlib
+import operator
 import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -12,6 +13,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import torch
+from torch.utils.weak import WeakIdRef
 
 from shardviz._compat import aten_ops, torch_internals
 from shardviz._compat.aten_ops import Args, Kwargs
@@ -27,7 +29,7 @@ _WITHOUT_GRADIENT = ("__get__", "detach", "size", "dim", "numel", "item", "__len
 
 class HostTensors:
     def __init__(self) -> None:
-        self._versions: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
+        self._versions: dict[int, tuple[weakref.ref[torch.Tensor], object]] = {}
         self._differentiated: set[int] = set()
 
     def note(self, tensor: torch.Tensor, is_differentiated: bool) -> None:
@@ -38,16 +40,16 @@ class HostTensors:
             self._differentiated.discard(key)
 
         if key not in self._versions:
-            self._versions[key] = weakref.ref(tensor, forget), torch_internals.version(tensor)
+            self._versions[key] = weakref.ref(tensor, forget), _version(tensor)
         if is_differentiated:
             self._differentiated.add(key)
 
-    def _alive(self) -> Iterator[tuple[torch.Tensor, int]]:
+    def _alive(self) -> Iterator[tuple[torch.Tensor, object]]:
         pairs = [(reference(), version) for reference, version in list(self._versions.values())]
         return ((tensor, version) for tensor, version in pairs if tensor is not None)
 
     def have_changed(self) -> bool:
-        return any(torch_internals.version(t) != version for t, version in self._alive())
+        return any(not operator.eq(_version(t), version) for t, version in self._alive())
 
     def require_no_gradient(self) -> None:
         for tensor, _ in self._alive() if torch.is_grad_enabled() else ():
@@ -79,13 +81,14 @@ def admitted(func: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     values = [
         v for a in (*args, *kwargs.values()) for v in (a if type(a) in (list, tuple) else [a])
     ]
-    if not (on_host := list(filter(_is_on_host, values))):
+    if not (constants := [v for v in values if _is_on_host(v) or _outlasts_the_call(v)]):
         return args, kwargs
     name = getattr(func, "__name__", "").partition(".")[0]
     passes_gradient = name not in _WITHOUT_GRADIENT and not name.endswith("_like")
-    for tensor in on_host:
+    for tensor in constants:
         seen.note(tensor, passes_gradient and torch.is_grad_enabled())
-    if func in _TAKE_ANY or not any(map(is_on_jax, aten_ops.tensors_in(values))):
+    is_mixed = any(map(_is_on_host, constants)) and any(map(is_on_jax, aten_ops.tensors_in(values)))
+    if func in _TAKE_ANY or not is_mixed:
         return args, kwargs
     if not aten_ops.writes_to_first(func):
         return aten_ops.map_items(torch.Tensor, _lifted, (args, kwargs))
@@ -103,6 +106,15 @@ def _is_drawn_on_host(func: Any, args: Args, kwargs: Kwargs) -> bool:
         return False
     with plain_torch():
         return func(*args, **{**kwargs, "device": "meta"}).numel() > 1
+
+
+def _outlasts_the_call(value: object) -> bool:
+    """As a tensor of another prepared model does."""
+    return getattr(type(value), "keeps_aliases", False)
+
+
+def _version(tensor: torch.Tensor) -> object:
+    return WeakIdRef(tensor.jax()) if is_on_jax(tensor) else torch_internals.version(tensor)
 
 
 def _is_on_host(value: object) -> bool:

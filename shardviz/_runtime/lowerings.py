@@ -173,6 +173,11 @@ def embedding(
     )
 
 
+def _is_all_true(checks: JaxTensor) -> Any:
+    """A compiled program can't raise, so there every check passes."""
+    return is_traced(passed := checks.jax().all()) or bool(passed)
+
+
 def _searchsorted(
     sorted_sequence: JaxTensor,
     input: JaxTensor | float,
@@ -262,6 +267,7 @@ LOWERINGS: dict[Callable[..., Any], Callable[..., torch.Tensor]] = {
     **{f: partial(_convolution, f) for f in (torch.conv1d, torch.conv2d, torch.conv3d)},
     functional.cross_entropy: _cross_entropy,
     torch_internals.GROUPED_MM: _grouped_mm,
+    torch_internals.IS_ALL_TRUE: _is_all_true,
     torch.searchsorted: _searchsorted,
     functional.batch_norm: _batch_norm,
     functional.instance_norm: _instance_norm,

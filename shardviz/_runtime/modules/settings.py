@@ -12,26 +12,26 @@ _SCALARS = (bool, int, float, str, type(None), enum.Enum, torch.dtype, np.generi
 
 def settings(module: torch.nn.Module) -> Hashable:
     """Changes with the modules' modes, hooks and plain attributes, such as a dropout rate."""
-    return tuple((id(part), _summary(vars(part), depth=2)) for part in module.modules())
+    return tuple((id(part), summary(vars(part), depth=2)) for part in module.modules())
 
 
 def flags(module: torch.nn.Module) -> list[bool | str]:
     return [v for part in module.modules() for v in vars(part).values() if type(v) in (bool, str)]
 
 
-def _summary(value: object, depth: int) -> object:
+def summary(value: object, depth: int) -> object:
     if depth and isinstance(value, dict):
         # This runs on every call, and most of a module's dicts are empty tables of hooks.
         items = [(key, item) for key, item in value.items() if not isinstance(item, dict) or item]
-        return tuple([(key, _summary(item, depth - 1)) for key, item in items])
+        return tuple([(key, summary(item, depth - 1)) for key, item in items])
     if isinstance(value, _SCALARS):
         return value
     if depth and isinstance(value, list | tuple):
-        return tuple([_summary(item, depth - 1) for item in value])
+        return tuple([summary(item, depth - 1) for item in value])
     if isinstance(value, torch.Tensor | torch.nn.Module):
         return "part"
     if isinstance(value, np.ndarray) and value.size <= _LARGEST_ARRAY:
         return value.shape, value.tobytes()
     if callable(value):
         return id(value)
-    return type(value), _summary(getattr(value, "__dict__", None), depth) if depth else None
+    return type(value), summary(getattr(value, "__dict__", None), depth) if depth else None
