@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 
 import shardviz as sv
 from shardviz._compat import xla_scatter
-from support import jax_mesh
+from support import compilations, jax_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 X = torch.randn(8, 8, generator=torch.manual_seed(1))
@@ -178,6 +178,21 @@ def test_values_from_outside_the_model_are_followed(prepare, monkeypatch):
         yield model(X)
 
     assert_alike(script, prepare)
+
+
+def test_a_value_that_the_model_does_not_read_compiles_nothing(prepare):
+    options = argparse.Namespace(scale=2, step=0)
+
+    class Logging(Around):
+        def log(self):
+            return options.step
+
+    model = prepare(Logging(lambda _, x: x * options.scale))
+    model(X)
+    with compilations() as compiled:
+        options.step += 1
+        model(X)
+    assert (model.log(), len(compiled)) == (1, 0)
 
 
 def test_a_teacher_from_outside_the_model_is_followed(prepare):

@@ -49,6 +49,7 @@ class HostTensors:
         return ((tensor, version) for tensor, version in pairs if tensor is not None)
 
     def have_changed(self) -> bool:
+        # A WeakIdRef defines only ==.
         return any(not operator.eq(_version(t), version) for t, version in self._alive())
 
     def require_no_gradient(self) -> None:
