@@ -188,3 +188,15 @@ def test_version_2_keeps_a_job_and_strided_ranks():
     assert [(tile.index, tile.devices) for tile in ranks["w"].tiles()] == [
         (((2 * n, 2 * n + 2),), (n % 2,)) for n in range(4)
     ]
+
+
+def test_version_2_keeps_what_fsdp_left_out():
+    meta, outside = sv.load(ROOT / "tests/saved/version-2-fsdp.json").findings
+    assert (meta.code, meta.names) == ("meta", ("0.weight",))
+    assert 'get_parameter("0.weight").device_mesh) for m in [model]' in outside.fix
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/saved/version-2*")), ids=lambda p: p.stem)
+def test_version_2_loses_nothing(path, tmp_path):
+    sv.load(path).save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(path.read_text())
