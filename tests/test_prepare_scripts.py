@@ -1,6 +1,7 @@
 """What scripts do around and inside a prepared model gives the CPU's result, or says why not."""
 
 import argparse
+import dataclasses
 import random
 
 import jax
@@ -13,6 +14,7 @@ from torch.nn.utils import prune
 
 import shardviz as sv
 from shardviz._compat import xla_scatter
+from shardviz._runtime.modules.settings import settings
 from support import compilations, jax_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -178,6 +180,105 @@ def test_values_from_outside_the_model_are_followed(prepare, monkeypatch):
         yield model(X)
 
     assert_alike(script, prepare)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: float = 1.0
+
+
+class Schedule:
+    start = 1.0
+
+    def __init__(self):
+        self.step, self.table = 1, np.ones(5000, "float32")
+
+    @property
+    def rate(self):
+        return self.step / 2
+
+    def __call__(self):
+        return self.rate * self.start
+
+
+def reversal(options):
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, grad: -options.step * grad)
+
+    return Reversed
+
+
+def setting(name, value):
+    return lambda owner: setattr(owner, name, value)
+
+
+HIDDEN_CHANGES = {
+    "property": (Schedule, lambda o, x: x * o.rate, setting("step", 3)),
+    "method": (Schedule, lambda o, x: x * o(), setting("step", 3)),
+    "class": (
+        lambda: type("Own", (Schedule,), {})(),
+        lambda o, x: x * o(),
+        lambda o: setattr(type(o), "start", 3),
+    ),
+    "getattr": (Schedule, lambda o, x: x * getattr(o, "late", 1), setting("late", 3)),
+    "slot": (Slotted, lambda o, x: x * o.scale, setting("scale", 3)),
+    "backward": (Schedule, lambda o, x: reversal(o).apply(x), setting("step", 3)),
+    "array": (Schedule, lambda o, x: x * torch.tensor(o.table[:8]), lambda o: o.table.fill(3)),
+    "data": (lambda: torch.ones(8), lambda o, x: x * o, lambda o: o.data.fill_(3)),
+    "numpy": (lambda: torch.ones(8), lambda o, x: x * o, lambda o: o.numpy().fill(3)),
+    "deep": (lambda: [([[1]],)], lambda o, x: x * o[0][0][0][0], lambda o: o[0][0][0].insert(0, 3)),
+    "long": (lambda: [1] * 5000, lambda o, x: x * o[-1], lambda o: o.append(3)),
+    "set": (set, lambda o, x: x * (1 + ("on" in o)), lambda o: o.add("on")),
+    "mode": (lambda: nn.Sequential(nn.Dropout(1.0)), lambda o, x: o(x), nn.Module.eval),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_CHANGES)
+def test_a_change_is_followed_however_the_model_reaches_it(prepare, name):
+    make, use, change = HIDDEN_CHANGES[name]
+
+    def script(prepare):
+        outer = make()
+        model = prepare(Around(lambda m, x: use(outer, m.layer(x))))
+        before = torch.autograd.grad(model(X).sum(), model.layer.bias)[0]
+        change(outer)
+        after = torch.autograd.grad(model(X).sum(), model.layer.bias)[0]
+        assert not torch.equal(before, after)
+        return before, after
+
+    assert_alike(script, prepare)
+
+
+def test_a_new_part_is_not_taken_for_an_old_one_at_the_same_address():
+    model, seen = nn.Sequential(nn.Tanh()), set()
+    for number in range(20):
+        model[0] = type(f"Part{number}", (nn.Module,), {})()
+        seen.add(settings(model))
+    for _ in range(20):
+        model.function = lambda: None
+        seen.add(settings(model))
+    assert len(seen) == 40
+
+
+def test_a_counter_in_the_model_gives_a_warning(prepare):
+    def forward(model, x):
+        model.calls += 1
+        return x
+
+    model = Around(forward)
+    model.calls = 0
+    with pytest.warns(UserWarning, match="changes calls in Python"):
+        prepare(model)(X)
+
+
+def test_compiling_on_every_step_gives_a_warning(prepare):
+    model = prepare(Around(lambda model, x: x * model.scale))
+    for model.scale in range(19):
+        model(X)
+    model.scale = 19
+    with pytest.warns(UserWarning, match="for the 20th time"):
+        assert torch.equal(model(X), X * 19)
 
 
 def test_a_value_that_the_model_does_not_read_compiles_nothing(prepare):

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -18,11 +19,12 @@ from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._compat.transformers_trees import is_cache
 from shardviz._place import arrays as placing
 from shardviz._place.torch_tensors import to_host
-from shardviz._prepare import blocks, decoding, graph, host_draws, programs
+from shardviz._prepare import blocks, decoding, graph, host_effects, programs
 from shardviz._prepare.placement import Placer, example_count
 from shardviz._prepare.programs import Programs
 from shardviz._prepare.tensors import IS_INNER, IS_ONE, Resident
 from shardviz._prepare.weights import Held, Weights
+from shardviz._records.errors import warn
 from shardviz._records.types import Tree
 from shardviz._runtime import activation_axes, autocast
 from shardviz._runtime.crossing import flatten, stops_nowhere
@@ -34,6 +36,7 @@ from shardviz._runtime.modules.state import LENDING, State
 from shardviz._runtime.side_effects import run_pure
 
 _is_inside: ContextVar[bool] = ContextVar("inside a prepared module", default=False)
+_MANY_PROGRAMS = 20
 _NO_SEED = np.uint32(0)
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -61,6 +64,7 @@ class PreparedForward:
         self._module, self._root, self.placement, self.remat = module, root, placement, remat
         self._weights = Weights(module, root, placement)
         self._calls: dict[Hashable, _Call] = {}
+        self._compilations = itertools.count(1)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -123,6 +127,12 @@ class PreparedForward:
         if key in self._calls and self._calls[key].constants.have_changed():
             del self._calls[key]
         if key not in self._calls:
+            if next(self._compilations) == _MANY_PROGRAMS:
+                warn(
+                    f"{type(self._module).__name__} is being compiled for the {_MANY_PROGRAMS}th "
+                    "time, because an attribute, a global or an argument that is no tensor keeps "
+                    "changing. Make a value that changes every step a buffer or a tensor argument."
+                )
             shardings = [*held.gradient_shardings, *(x.sharding for x in arrays[len(weights) :])]
             pure = self._pure(held, structure, key, bool(wanted))
             new = Programs(pure, {number: shardings[number] for number in wanted}, donations)
@@ -166,7 +176,7 @@ class PreparedForward:
             lent = dict(zip(names, weights, strict=True))
             with LENDING, State(self._module).substituted(lent, runs_hooks=False):
                 args, kwargs = revealed(given)
-                with self._calls[key].constants.watching(), host_draws.noticed(self._module):
+                with self._calls[key].constants.watching(), host_effects.noticed(self._module):
                     return hidden(self._traced(args, kwargs, is_differentiated))
 
         def forward(arrays: list[jax.Array], seed: jax.Array) -> tuple[Tree, Tree]:

@@ -7,11 +7,13 @@ gradient, so they are remembered.
 import contextlib
 import operator
 import weakref
+import zlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import torch
 from torch.utils.weak import WeakIdRef
 
@@ -25,6 +27,7 @@ from shardviz._records import words
 _TAKE_ANY = (torch.Tensor.__getitem__, torch.Tensor.to)
 _DRAWS = (torch.rand, torch.randn, torch.randint)
 _WITHOUT_GRADIENT = ("__get__", "detach", "size", "dim", "numel", "item", "__len__")
+_MOST_BYTES_CHECKED = 2**24
 
 
 class HostTensors:
@@ -115,7 +118,20 @@ def _outlasts_the_call(value: object) -> bool:
 
 
 def _version(tensor: torch.Tensor) -> object:
-    return WeakIdRef(tensor.jax()) if is_on_jax(tensor) else torch_internals.version(tensor)
+    """With a checksum, since torch counts no write through `.data` or NumPy."""
+    if is_on_jax(tensor):
+        return WeakIdRef(tensor.jax())
+    with plain_torch():
+        is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+        is_checked = is_dense and tensor.nbytes <= _MOST_BYTES_CHECKED
+        # In a copy, because a tensor that NumPy has seen can't be resized.
+        contents = checksum(np.asarray(array_of(tensor.detach().clone()))) if is_checked else None
+    return torch_internals.version(tensor), contents
+
+
+def checksum(array: np.ndarray) -> int | None:
+    """None for an array that is too large to read on every call."""
+    return zlib.crc32(array.tobytes()) if array.nbytes <= _MOST_BYTES_CHECKED else None
 
 
 def _is_on_host(value: object) -> bool:

@@ -10,9 +10,22 @@ _LARGEST_ARRAY = 4096
 _SCALARS = (bool, int, float, str, type(None), enum.Enum, torch.dtype, np.generic)
 
 
+class _Itself:
+    """Compares by identity, and keeps its object alive, so that no other gets the same id."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Itself) and self.value is other.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
 def settings(module: torch.nn.Module) -> Hashable:
     """Changes with the modules' modes, hooks and plain attributes, such as a dropout rate."""
-    return tuple((id(part), summary(vars(part), depth=2)) for part in module.modules())
+    return tuple((type(part), id(part), summary(vars(part), depth=2)) for part in module.modules())
 
 
 def flags(module: torch.nn.Module) -> list[bool | str]:
@@ -33,5 +46,5 @@ def summary(value: object, depth: int) -> object:
     if isinstance(value, np.ndarray) and value.size <= _LARGEST_ARRAY:
         return value.shape, value.tobytes()
     if callable(value):
-        return id(value)
+        return _Itself(value)
     return type(value), summary(getattr(value, "__dict__", None), depth) if depth else None

@@ -1,4 +1,4 @@
-"""Notices random numbers that a model draws on the host, which its program would repeat."""
+"""Notices what a model draws or counts on the host, which its program won't do again."""
 
 import contextlib
 import random
@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from shardviz._compat.torch_modes import plain_torch
+from shardviz._prepare.surroundings import Surroundings
+from shardviz._records import words
 from shardviz._records.errors import warn
 
 
@@ -26,8 +28,16 @@ def _never_drops_layers(model: torch.nn.Module) -> bool:
 
 @contextlib.contextmanager
 def noticed(model: torch.nn.Module) -> Iterator[None]:
-    before = _states()
+    around = Surroundings(model)
+    before, numbers = _states(), around.numbers()
     yield
+    pairs = zip(numbers, around.numbers(), strict=True)
+    if counted := sorted({old[0] for old, new in pairs if old[1] is not None and old != new}):
+        warn(
+            f"{type(model).__name__} changes {words.some(counted)} in Python. That happens once, "
+            "while it is compiled, so a counter stands still. Keep such a number in a buffer, or "
+            "change it outside the model."
+        )
     used = [name for name, state in _states().items() if state != before[name]]
     if used and not (used == ["torch"] and _never_drops_layers(model)):
         warn(
