@@ -6,7 +6,7 @@ STACKS ?= .venv-stacks
 STACK_PYTHON ?= python3.13
 PYTEST := -m pytest --nbval-current-env -n 2 --dist loadscope --no-loadscope-reorder
 
-.PHONY: lab test test-quick test-sweeps test-integration test-tpu tpu-dumps tpu-memory durations lint bench notebooks pictures architectures test-stacks
+.PHONY: lab test test-quick test-sweeps test-integration test-tpu tpu-dumps tpu-memory durations lint bench notebooks pictures architectures ops test-stacks
 
 lab: $(VENV)/.installed
 	$(BIN)/jupyter trust notebooks/*.ipynb
@@ -53,6 +53,9 @@ pictures: $(VENV)/.installed
 
 architectures: $(VENV)/.installed
 	PYTHONPATH=tests $(BIN)/python tools/sweep_architectures.py
+
+ops: $(VENV)/.installed
+	PYTHONPATH=tests $(BIN)/python tools/sweep_ops.py
 
 # Colab's versions and the newest. Saved outputs are those of the pinned set, so here the notebooks
 # only have to pass their own assertions.

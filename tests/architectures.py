@@ -49,6 +49,7 @@ _SPECIAL = {  # what the patterns get wrong
         "ffn_config": {"ffn_hidden_size": 64, "hidden_size": 64, "moe_num_experts": 8},
     },
     "gemma3n_text": {"num_kv_shared_layers": 0},
+    "gpt_neo": {"window_size": 4, "attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "reformer": {"axial_pos_embds_dim": (32, 32), "axial_pos_shape": (8, 8)},
@@ -172,3 +173,34 @@ def outcome(model_type):
         return Outcome("wrong", f"off by {error:.1e} of the largest logit")
     kinds = Counter(each.kind for each in sv.trace(model, **arguments).collectives)
     return Outcome("matches", ", ".join(f"{n} {kind}" for kind, n in sorted(kinds.items())))
+
+
+def generation(model_type):
+    """How a prepared model generates from a left-padded batch, with a window that it outgrows."""
+    model, arguments, _ = tiny_model(model_type)
+    arguments.pop("use_cache", None)
+    arguments |= {key: arguments[key].flip(1) for key in arguments.keys() & {"attention_mask"}}
+
+    def logits():
+        options = {"do_sample": False, "num_beams": 1, "eos_token_id": None, "pad_token_id": 0}
+        found = model.generate(
+            **arguments,
+            **options,
+            max_new_tokens=3,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        layers = getattr(found.get("past_key_values"), "layers", None) or [None]
+        return torch.stack([each.cpu() for each in found.logits]), hasattr(layers[0], "room")
+
+    try:
+        expected, _ = logits()
+    except Exception:
+        return "not on the CPU"
+    try:
+        sv.Mesh(MESH, sv.ParallelSharder(fsdp="data", tensor="model")).prepare(model)
+        found, is_fixed = logits()
+    except Exception as error:
+        return f"raises {_first_line(error)}"
+    error = (found - expected).abs().max() / expected.abs().max()
+    return "wrong" if not error < 2e-4 else "fixed cache" if is_fixed else "compiles each token"

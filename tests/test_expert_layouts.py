@@ -30,7 +30,7 @@ def test_a_model_of_each_family_gives_torchs_logits(model_type):
 def test_the_table_of_architectures_has_no_wrong_result_and_names_real_types():
     rows = [line.split(" | ") for line in (ROOT / "docs/architectures.md").read_text().splitlines()]
     verdicts = {row[0].strip("|` "): row[1] for row in rows if row[0].startswith("| `")}
-    assert "wrong" not in verdicts.values()
+    assert not any("wrong" in row[1:3] for row in rows)
     assert {verdicts[name] for name in [*FAMILIES, "mixtral"]} == {"matches"}
     assert len(verdicts.keys() & set(model_types())) > 100
 

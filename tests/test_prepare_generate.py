@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 import shardviz as sv
-from architectures import tiny_model
+from architectures import generation, tiny_model
 from scripts import PROMPTS, made
 from support import compilations, llama, sweep
 
@@ -65,3 +65,10 @@ def test_decoding_keeps_to_a_sliding_window(mesh):
     model = hf.MistralForCausalLM(config).eval()
     expected = model.generate(**PROMPTS, max_new_tokens=6)
     assert mesh.prepare(model).generate(**PROMPTS, max_new_tokens=6).tolist() == expected.tolist()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["gpt_neo", "xglm"])
+def test_a_model_that_needs_its_caches_length_gets_one_that_grows(name):
+    """GPT-Neo takes its queries to be the last of the keys, and XGLM reads the length in Python."""
+    assert generation(name) == "compiles each token"

@@ -1,19 +1,23 @@
 """What scripts do around and inside a prepared model gives the CPU's result, or says why not."""
 
 import argparse
+import copy
 import dataclasses
 import random
 
 import jax
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch import nn
 from torch.nn.utils import prune
+from torch.optim import swa_utils
+from torch.utils import _foreach_utils as utils
 
 import shardviz as sv
-from shardviz._compat import xla_scatter
+from shardviz._compat import torch_disguise, xla_scatter
 from shardviz._runtime.modules.settings import settings
 from support import compilations, jax_mesh
 
@@ -387,3 +391,79 @@ def test_a_weight_that_the_forward_pass_changes(prepare, change):
         return model.layer(x)
 
     assert_alike(lambda prepare: trained(prepare(Around(forward))), prepare)
+
+
+def test_a_function_that_torch_takes_apart_gets_outside_tensors_too(prepare):
+    similarity = Around(lambda m, x: torch.cosine_similarity(m.layer(x), X))
+    assert_alike(lambda prepare: trained(prepare(copy.deepcopy(similarity))), prepare)
+
+
+def test_a_negative_index_into_an_embedding_gives_nan(prepare):
+    rows = prepare(nn.Embedding(8, 8))(torch.tensor([-1, 0]))
+    assert rows.isnan().all(1).tolist() == [True, False]
+
+
+def test_an_op_that_cannot_be_compiled_says_so(prepare):
+    with pytest.raises(NotImplementedError, match=r"Around uses an op .*geqrf.* outside the model"):
+        prepare(Around(lambda _, x: x.geqrf()))(X)
+
+
+def test_a_check_of_values_passes_in_a_program(prepare):
+    def forward(_, x):
+        torch._check_tensor_all(x < 100)
+        return x
+
+    assert torch.equal(prepare(Around(forward))(X), X)
+
+
+def test_a_generator_in_the_model_gives_a_warning(prepare):
+    generator = torch.Generator()
+    model = prepare(Around(lambda _, x: x.exp().multinomial(1, generator=generator)))
+    with pytest.warns(UserWarning, match="draws from a torch.Generator"):
+        model(X)
+
+
+def test_a_view_with_a_gradient_can_be_written_once_it_is_alone(prepare):
+    def script(prepare):
+        weight = prepare(Around()).layer.weight
+        product = (weight @ weight).T.mul_(X)
+        return product, *torch.autograd.grad(product.sum(), weight)
+
+    assert_alike(script, prepare)
+    weight = prepare(Around()).layer.weight
+    for view in (weight.T, weight.T.T, *(weight * 2).chunk(2)):
+        with pytest.raises(RuntimeError, match="view of a tensor that needs a gradient"):
+            view.mul_(2)
+
+
+def test_averaging_copying_and_safetensors(prepare, tmp_path):
+    def script(prepare):
+        model, other = prepare(Around()), nn.Linear(8, 8)
+        average = swa_utils.AveragedModel(model)
+        for _ in range(2):
+            trained(model)
+            average.update_parameters(model)
+        other.weight.data = model.layer.weight.data.clone()
+        safetensors.torch.save_model(average, path := tmp_path / "model.safetensors")
+        safetensors.torch.load_model(fresh := swa_utils.AveragedModel(model), path)
+        return *fresh.parameters(), other.weight
+
+    assert_alike(script, prepare)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "new = torch.nn.Linear(8, 8); new.weight.data = model.weight.data",
+        "average = torch.optim.swa_utils.AveragedModel(model); "
+        "[average.update_parameters(model) for _ in range(2)]",
+        "safetensors.torch._is_complete(model.weight) or 1 / 0",
+    ],
+)
+def test_torch_and_safetensors_still_look_past_the_device(prepare, monkeypatch, script):
+    model, names = prepare(nn.Linear(8, 8)), {"torch": torch, "safetensors": safetensors}
+    monkeypatch.delattr(nn.Parameter, "data")
+    monkeypatch.setattr(torch_disguise.Address, "__eq__", int.__eq__)
+    monkeypatch.setattr(swa_utils, name := "_group_tensors_by_device_and_dtype", vars(utils)[name])
+    with pytest.raises((RuntimeError, ZeroDivisionError)):
+        exec(script, names | {"model": model})

@@ -82,8 +82,8 @@ def any_optimizer_was_made() -> bool:
     return was_made(torch.optim.Optimizer)
 
 
-IS_ALL_TRUE = torch._is_all_true
-"""With which torch.distributions checks its arguments."""
+IS_ALL_TRUE = torch._is_all_true, torch.Tensor._is_all_true
+"""With which torch.distributions and transformers check arguments."""
 GROUPED_MM = torch._grouped_mm
 """What `functional.grouped_mm` calls. torch 2.9 has only this."""
 

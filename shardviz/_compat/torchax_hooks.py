@@ -1,7 +1,8 @@
 """Hooks into torchax, which has no public way to change how it lowers, writes or aliases.
 
 The hooks replace attributes of torchax and torch while any thread is inside `hooked`. Other threads
-pass through them to the originals, except that an alias shows its latest values in every thread.
+pass through them to the originals, except that an alias shows its latest values in every thread,
+and that all get the ops of `torchax_ops`.
 torchax's own lowerings pass through too, because they rely on in-place ops that torch would refuse.
 """
 
@@ -18,15 +19,21 @@ import torchax
 from torchax.tensor import Environment, OperatorNotFound, RuntimeProperty, Tensor
 from torchax.view import View
 
-from shardviz._compat import torch_patches, torchax_shortcut, transformers_experts, xla_scatter
+from shardviz._compat import (
+    torch_patches,
+    torchax_ops,
+    torchax_shortcut,
+    transformers_experts,
+    xla_scatter,
+)
 from shardviz._compat.aten_ops import Args, Kwargs
-from shardviz._compat.torchax_state import draw_key
+from shardviz._compat.torchax_state import draw_key, key_from
 from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax, is_torchax_tensor, store, stored
 
 LeftToTorch = OperatorNotFound
 """Raised for a torch function, it has torch run the function, which then calls aten ops."""
 
-_dispatch = Environment.dispatch
+_dispatch, _next_key = Environment.dispatch, Environment.get_and_rotate_prng_key
 _lock = threading.Lock()
 _installed = contextlib.ExitStack()
 _users = 0
@@ -106,7 +113,12 @@ def _install(hooks: Hooks) -> None:
         ours = _thread.hooked and is_torchax_tensor(a) and is_torchax_tensor(b)
         (hooks.swap if ours else original)(a, b)
 
+    def next_key(env: Environment, generator: torch.Generator | None = None) -> jax.Array:
+        return _next_key(env) if generator is None else key_from(generator)
+
     _replace(Environment, "dispatch", dispatch)
+    _replace(Environment, "_get_op_or_decomp", torchax_ops.lookup)
+    _replace(Environment, "get_and_rotate_prng_key", next_key)
     _replace(RuntimeProperty, "get_and_rotate_prng_key", draw_key)
     _replace(Tensor, "_elem", property(read, rebind))
     _replace(torch.utils, "swap_tensors", swap)

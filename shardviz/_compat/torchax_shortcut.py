@@ -9,6 +9,7 @@ import torchax
 from torchax.tensor import Environment, Tensor
 
 from shardviz._compat.aten_ops import CAST, Args, Kwargs, Op, is_aten
+from shardviz._compat.torchax_ops import stand_in
 
 _SCALARS = (int, float, bool, str, type(None), torch.dtype)
 
@@ -20,7 +21,7 @@ def plain_lowering(env: Environment, func: Any, args: Args, kwargs: Kwargs) -> A
     """
     if not (is_aten(func) and args and type(args[0]) is Tensor) or func is CAST:
         return None
-    op = env._ops.get(func) or env._ops.get(func.overloadpacket)
+    op = stand_in(env, func) or env._ops.get(func) or env._ops.get(func.overloadpacket)
     if (
         op is None
         or op.needs_env

@@ -119,6 +119,18 @@ def next_key() -> jax.Array:
     return state.get_and_rotate_prng_key() if isinstance(state, _CountedKeys) else draw_key(state)
 
 
+def key_for(generator: torch.Generator | None) -> jax.Array:
+    """torchax makes a generator's key from its seed, and so draws the same numbers every time."""
+    return next_key() if generator is None else key_from(generator)
+
+
+def key_from(generator: torch.Generator | None) -> jax.Array:
+    """Drawn from this generator of torch's, or from the default one."""
+    with plain_torch():
+        high, low = torch.randint(2**31, (2,), generator=generator, device="cpu").tolist()
+    return jax.random.fold_in(jax.random.key(high), low)
+
+
 def key_is_traced() -> bool:
     return isinstance(_state().prng, jax.core.Tracer)
 

@@ -72,6 +72,11 @@ def decoder_part(cache: Any) -> Any:
     return getattr(cache, "self_attention_cache", cache)
 
 
+def allows_fixed_cache(model: Any) -> bool:
+    """Another may take its queries to be the last of the cache, as GPT-Neo does."""
+    return getattr(model, "_can_compile_fullgraph", False)
+
+
 def can_be_fixed(cache: Any) -> bool:
     """Whether it is empty, and holds nothing but keys and values."""
     is_plain = type(cache) is cache_utils.DynamicCache and not getattr(cache, "offloading", False)

@@ -13,14 +13,18 @@ import numpy as np
 import torch
 from jax.sharding import NamedSharding, PartitionSpec
 from torch.nn import functional
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardviz._compat.aten_ops import Args, Kwargs
 from shardviz._compat.transformers_trees import is_cache
+from shardviz._prepare import programs
 from shardviz._prepare.tensors import Resident
 from shardviz._runtime import activation_axes
 
 _LEAST_ROOM, _SHORTEST_PROMPT, _LARGEST_STEP = 256, 16, 1024
 _BY_POSITION = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
+_growing_layers: Any = WeakIdKeyDictionary()
+"""What each cache had before it was fixed, until the first call has shown that the model copes."""
 
 
 def _rounded(length: int, least: int) -> int:
@@ -54,8 +58,9 @@ def make_cache(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     result = theirs(*args, **kwargs)
     keywords, length = caches.keywords_and_length(theirs, args, kwargs)
     for part in (caches.decoder_part(value) for value in keywords.values() if is_cache(value)):
-        if caches.can_be_fixed(part) and not keywords.get("output_attentions"):
-            room = _rounded(length, _LEAST_ROOM)
+        is_allowed = caches.allows_fixed_cache(theirs.__self__)  # type: ignore[attr-defined]
+        if is_allowed and caches.can_be_fixed(part) and not keywords.get("output_attentions"):
+            _growing_layers[part], room = part.layers, _rounded(length, _LEAST_ROOM)
             part.layers = [_layer_class()(room) for _ in part.layers]
     return result
 
@@ -66,6 +71,18 @@ def call(run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     part: Any = getattr(whole, "self_attention_cache", whole)
     if whole is None or not part.layers or not isinstance(part.layers[0], _layer_class()):
         return run(args, kwargs)
+    growing = _growing_layers.pop(part, None)
+    try:
+        return _padded_call(run, args, kwargs, whole)
+    except programs.NEEDS_VALUES:
+        if growing is None:
+            raise
+    part.layers = growing  # the model may need the cache's length as a number
+    return run(args, kwargs)
+
+
+def _padded_call(run: Callable[..., Any], args: Args, kwargs: Kwargs, whole: Any) -> Any:
+    part = getattr(whole, "self_attention_cache", whole)
     prefix = "" if part is whole else "decoder_"
     kwargs = {**kwargs, "input_ids": args[0]} if args else kwargs
     tokens = kwargs.get(f"{prefix}input_ids")

@@ -19,6 +19,7 @@ from shardviz._runtime.environment import keep_sharding, running_torch
 from shardviz._runtime.inplace import aliases
 
 Function = Callable[..., Any]
+_VIEW_WITH_GRADIENT = "it is a view of a tensor that needs a gradient"
 _MAKER = re.compile(r"new_\w+|\w+_like")
 
 
@@ -142,7 +143,7 @@ def _recorded(kind: Any, run: Function, leaves: list[Any], target: Any) -> Any:
         if is_on_jax(result):
             results[number] = next(recorded if _is_float(result.jax()) else rest)
         if views[number] and not is_written:
-            aliases.unwritable(results[number], "it is a view of a tensor that needs a gradient")
+            aliases.cut_off(results[number], list(filter(is_on_jax, leaves)), _VIEW_WITH_GRADIENT)
     return None if shape is None else unflatten(results, shape)
 
 

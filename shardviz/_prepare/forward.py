@@ -15,6 +15,7 @@ import torch
 from shardviz._compat import jax_internals
 from shardviz._compat.aten_ops import Args, Kwargs
 from shardviz._compat.torch_subclasses import keeps_graph, past_subclasses
+from shardviz._compat.torchax_hooks import LeftToTorch
 from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._compat.transformers_trees import is_cache
 from shardviz._place import arrays as placing
@@ -38,12 +39,6 @@ from shardviz._runtime.side_effects import run_pure
 _is_inside: ContextVar[bool] = ContextVar("inside a prepared module", default=False)
 _MANY_PROGRAMS = 20
 _NO_SEED = np.uint32(0)
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.NonConcreteBooleanIndexError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
 
 
 @dataclass
@@ -90,11 +85,16 @@ class PreparedForward:
             kwargs["num_items_in_batch"] = np.array(count, np.float32)  # it changes every step
         try:
             return decoding.call(self._run, args, kwargs)
-        except _NEEDS_VALUES as error:
+        except programs.NEEDS_VALUES as error:
             raise RuntimeError(
                 f"{type(self._module).__name__} reads a tensor's values in Python, as `.item()` "
                 "and `if x.any()` do, and a compiled program has none yet. The error above "
                 "shows where. Use torch.where there, or do it outside the model."
+            ) from error
+        except LeftToTorch as error:
+            raise NotImplementedError(
+                f"{type(self._module).__name__} uses an op that can't be compiled ({error}). "
+                "Write it with other ops, or call it outside the model, where it runs on the host."
             ) from error
 
     def _traced(self, args: Args, kwargs: Kwargs, is_differentiated: bool) -> Any:

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from jax.sharding import Mesh
 
-from shardviz._compat import transformers_facts
+from shardviz._compat import torch_disguise, transformers_facts
 from shardviz._prepare import clipping, decoding, saving
 from shardviz._prepare.forward import PreparedForward
 from shardviz._prepare.optimizers import prepare_optimizer, serve_optimizers_of
 from shardviz._prepare.placement import Placer
+from shardviz._prepare.tensors import Resident
 from shardviz._prepare.updates import RULES
 from shardviz._records.jobs import REMAT
 from shardviz._runtime.activation_axes import ActivationAxes
@@ -69,10 +70,15 @@ def prepare(
         placement.settle(model)
     install(model, placement, remat)
     clipping.install()
+    torch_disguise.install(Resident, _detached_on_host)
     serve_optimizers_of(model, placement)
     if optimizer is not None and not placement.is_absent:
         prepare_optimizer(optimizer, model, placement, master_copy)
     return model
+
+
+def _detached_on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().cpu()
 
 
 def install(model: torch.nn.Module, placement: Placer, remat: str) -> None:

@@ -18,6 +18,12 @@ Arrays = list[jax.Array]
 Gradients = list[jax.Array | None]
 Pure = Callable[[Arrays, Any], tuple[Tree, Tree]]
 """From the weights and the inputs in one list, and a seed, to the result and the writes."""
+NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 @jax.tree_util.register_static

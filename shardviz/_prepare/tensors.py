@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from shardviz._compat import torchax_state, torchax_tensors
+from shardviz._compat import torch_disguise, torchax_state, torchax_tensors
 from shardviz._compat.aten_ops import Args, Kwargs
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torch_subclasses import past_subclasses
@@ -159,7 +159,9 @@ class Resident(torchax_tensors.watched_class(aliases.refresh, aliases.unlink)): 
     def data_ptr(self) -> int:
         """That of a copy on the host, which is how safetensors reads a tensor."""
         setattr(self, HOST_COPY, host := self._on_host())
-        return host.data_ptr()
+        address = torch_disguise.Address(host.data_ptr())
+        address.storage = self.untyped_storage().data_ptr()
+        return address
 
     def untyped_storage(self) -> Any:
         return _Storage(id(self.jax()), self.jax().nbytes)

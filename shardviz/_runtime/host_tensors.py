@@ -23,6 +23,7 @@ from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_tensors import is_on_jax, wrap
 from shardviz._place.torch_tensors import array_of
 from shardviz._records import words
+from shardviz._records.errors import warn
 
 _TAKE_ANY = (torch.Tensor.__getitem__, torch.Tensor.to)
 _DRAWS = (torch.rand, torch.randn, torch.randint)
@@ -80,6 +81,11 @@ def admitted(func: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """The arguments of a torch call, with those on the CPU moved to JAX if others are there."""
     if (seen := _current.get()) is None:
         return args, kwargs
+    if kwargs.get("generator") is not None:
+        warn(
+            "The model draws from a torch.Generator. That happens once, while it is compiled, and "
+            "every call then has the same numbers. For new ones, leave out generator=."
+        )
     if func in _DRAWS and _is_drawn_on_host(func, args, kwargs):
         return args, {**kwargs, "device": "jax"}
     values = [

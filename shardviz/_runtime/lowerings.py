@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -163,7 +164,7 @@ def embedding(
 ) -> JaxTensor:
     """The aten op. torchax ignores the frequencies, and clears the padding's row by a scatter."""
     ids = array_of(indices)
-    rows = jnp.take(weight.jax(), ids, axis=0)
+    rows = jnp.take(weight.jax(), jnp.where(ids < 0, len(weight), ids), axis=0)  # none wraps around
     constant = jax.lax.stop_gradient(rows)
     if scale_grad_by_freq:
         counts = jnp.bincount(ids.ravel(), length=len(weight))[ids, None]
@@ -175,7 +176,7 @@ def embedding(
 
 def _is_all_true(checks: JaxTensor) -> Any:
     """A compiled program can't raise, so there every check passes."""
-    return is_traced(passed := checks.jax().all()) or bool(passed)
+    return np.bool(is_traced(passed := checks.jax().all()) or passed)
 
 
 def _searchsorted(
@@ -267,7 +268,7 @@ LOWERINGS: dict[Callable[..., Any], Callable[..., torch.Tensor]] = {
     **{f: partial(_convolution, f) for f in (torch.conv1d, torch.conv2d, torch.conv3d)},
     functional.cross_entropy: _cross_entropy,
     torch_internals.GROUPED_MM: _grouped_mm,
-    torch_internals.IS_ALL_TRUE: _is_all_true,
+    **dict.fromkeys(torch_internals.IS_ALL_TRUE, _is_all_true),
     torch.searchsorted: _searchsorted,
     functional.batch_norm: _batch_norm,
     functional.instance_norm: _instance_norm,

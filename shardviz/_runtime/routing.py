@@ -23,7 +23,16 @@ _CASTS = (aten_ops.CAST, torch.Tensor.to)
 
 
 def dispatch(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    args, kwargs = autocast.cast(func, *host_tensors.admitted(func, args, kwargs))
+    moved = host_tensors.admitted(func, args, kwargs)
+    try:
+        return _dispatch(func, *autocast.cast(func, *moved))
+    except LeftToTorch:  # which torchax would give the arguments as they came
+        if aten_ops.is_aten(func) or moved[0] is args:
+            raise
+    return func(*moved[0], **moved[1])
+
+
+def _dispatch(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if func in _CASTS and is_on_jax(args[0]):
         args, kwargs = _checked_cast(args, kwargs)
     elif kwargs.get("dtype") is torch.int64 and str(kwargs.get("device")).startswith("jax"):

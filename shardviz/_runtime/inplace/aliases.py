@@ -5,6 +5,7 @@ array, and every other linked tensor takes its part again when it is next read.
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,6 +40,8 @@ class Memory:
     """Why it can't be written, if it is a copy of what torch would have shared."""
     written_under: object = None
     """The transform that `array` belongs to, and so must all that is cut from it."""
+    kin: list[Callable[[], object]] | None = None
+    """Weak references to all that torch would have shared it with. The refusal ends with them."""
 
     def assign(self, array: jax.Array) -> None:
         self.array, self.version = array, self.version + 1
@@ -54,6 +57,7 @@ class _DerivedMemory:
     write_back: Callable[[jax.Array, jax.Array], jax.Array]
     """From the tensor's array and the view's new one, the tensor's new array."""
     refusal: str = ""
+    kin: list[Callable[[], object]] | None = None
 
     @property
     def array(self) -> jax.Array:
@@ -218,6 +222,16 @@ def unwritable(tensor: JaxTensor, refusal: str) -> JaxTensor:
     return tensor
 
 
+def cut_off(tensor: JaxTensor, bases: list[JaxTensor], refusal: str) -> None:
+    """For a copy that torch would have made a view of one of these."""
+    own = link_of(unwritable(tensor, refusal)).memory
+    if len(bases) != 1:
+        return
+    shared = link_of(bases[0]).memory
+    shared.kin = own.kin = shared.kin or [weakref.ref(shared)]
+    own.kin[:] = [each for each in own.kin if each() is not None] + [weakref.ref(own)]
+
+
 def become(tensor: JaxTensor, other: JaxTensor) -> None:
     """Makes `tensor` one more name for what `other` shows."""
     link = replace(link_of(other), detached=False)
@@ -237,7 +251,9 @@ def refresh(tensor: JaxTensor) -> None:
 
 def require_writable(tensor: JaxTensor) -> None:
     link = link_of(tensor)
-    refusal = link.memory.refusal or (link.window.repeats_elements and "its elements share memory")
+    kin = link.memory.kin
+    refusal = "" if kin and sum(each() is not None for each in kin) == 1 else link.memory.refusal
+    refusal = refusal or "its elements share memory" * link.window.repeats_elements
     if refusal:
         raise RuntimeError(
             f"Can't write to {describe(tensor)}: {refusal}. Write to the tensor that it came "

@@ -69,9 +69,7 @@ def _key(generator: torch.Generator | None) -> jax.Array:
     """Under `keep_sharding` a fill follows torch's seed. In interop it follows torchax's."""
     if generator is None and (not layouts.is_keeping_all() or torchax_state.key_is_traced()):
         return torchax_state.next_key()
-    with plain_torch():
-        high, low = torch.randint(2**31, (2,), generator=generator, device="cpu").tolist()
-    return random.fold_in(random.key(high), low)
+    return torchax_state.key_from(generator)
 
 
 def _sample(name: str, key: jax.Array, shape: Shape, dtype: Any, *parameters: Any) -> jax.Array:

@@ -1,0 +1,104 @@
+"""Linear algebra."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from shardviz._compat.torchax_ops.table import aten, stands_for
+
+Array = jax.Array
+
+
+def _hermitian(a: Array, is_upper: bool) -> Array:
+    """torch reads one triangle, but spreads the gradient over both."""
+    half = jnp.tril(a.mT.conj() if is_upper else a)
+    even = (a + a.mT.conj()) / 2
+    return jax.lax.stop_gradient(half + jnp.tril(half, -1).mT.conj()) + (
+        even - jax.lax.stop_gradient(even)
+    )
+
+
+@stands_for(torch.linalg.solve)
+def _solve(A: Array, B: Array, *, left: bool = True) -> Array:
+    """torchax takes a square right-hand side for a batch of vectors."""
+    if B.ndim == 1 or B.shape == A.shape[:-1]:
+        return _solve(A, B[..., None], left=left)[..., 0]
+    return jnp.linalg.solve(A, B) if left else jnp.linalg.solve(A.mT, B.mT).mT
+
+
+@stands_for(torch.linalg.solve_ex)
+def _solve_with_info(A: Array, B: Array, *, left: bool = True, check_errors: bool = False) -> Any:
+    info = jnp.zeros(A.shape[:-2], jnp.int32)
+    return vars(torch.return_types)["linalg_solve_ex"]((_solve(A, B, left=left), info))
+
+
+@stands_for(torch.logdet)
+def _log_determinant(input: Array) -> Array:
+    sign, size = jnp.linalg.slogdet(input)
+    return size + jnp.log(sign)
+
+
+@stands_for(aten._linalg_slogdet.default)
+def _sign_and_log_determinant(a: Array) -> tuple[Array, ...]:
+    """torchax leaves out the last two results, and torch then crashes."""
+    return *jnp.linalg.slogdet(a), *jax.lax.linalg.lu(jax.lax.stop_gradient(a))[:2]
+
+
+@stands_for(aten.linalg_qr.default)
+def _qr(a: Array, mode: str = "reduced") -> tuple[Array, Array]:
+    q, r = jnp.linalg.qr(a, "complete" if mode == "complete" else "reduced")
+    return (q.ravel()[:0] if mode == "r" else q), r
+
+
+@stands_for(aten.cholesky.default)
+def _cholesky(a: Array, upper: bool = False) -> Array:
+    lower = jnp.linalg.cholesky(_hermitian(a, upper))
+    return lower.mT.conj() if upper else lower
+
+
+@stands_for(aten.linalg_cholesky_ex.default)
+def _cholesky_with_info(a: Array, *, upper: bool = False, check_errors: bool = False) -> Any:
+    factor = _cholesky(a, upper)
+    return factor, jnp.isnan(factor).any((-2, -1)).astype(jnp.int32)
+
+
+@stands_for(aten.cholesky_solve.default)
+def _solve_by_factor(b: Array, factor: Array, upper: bool = False) -> Array:
+    batch = jnp.broadcast_shapes(b.shape[:-2], factor.shape[:-2])
+    b, factor = (jnp.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (b, factor))
+    lower = factor.mT.conj() if upper else factor
+
+    def solve(_: object, y: Array) -> Array:
+        return jax.scipy.linalg.cho_solve((lower, True), y)
+
+    # As in torch, the gradient is that of the whole product, and not only of a triangle.
+    return jax.lax.custom_linear_solve(
+        lambda x: lower @ (lower.mT.conj() @ x), b, solve, lambda _, y: solve(_, y.conj()).conj()
+    )
+
+
+@stands_for(aten.cholesky_inverse.default)
+def _invert_by_factor(factor: Array, upper: bool = False) -> Array:
+    return _solve_by_factor(jnp.eye(factor.shape[-1], dtype=factor.dtype), factor, upper)
+
+
+@stands_for(aten._linalg_eigh.default)
+def _eigh(a: Array, UPLO: str = "L", compute_v: bool = True) -> tuple[Array, ...]:
+    return tuple(jnp.linalg.eigh(_hermitian(a, UPLO.upper() == "U")))
+
+
+@stands_for(aten.linalg_pinv.atol_rtol_tensor)
+def _pseudoinverse(
+    a: Array, *, atol: Any = None, rtol: Any = None, hermitian: bool = False
+) -> Array:
+    a = _hermitian(a, False) if hermitian else a
+    floor = 0 if atol is None else atol
+    rtol = (
+        jnp.where(floor > 0, 0, max(a.shape[-2:]) * jnp.finfo(a.dtype).eps)
+        if rtol is None
+        else rtol
+    )
+    largest = jnp.linalg.norm(jax.lax.stop_gradient(a), 2, (-2, -1))
+    return jnp.linalg.pinv(a, jnp.maximum(rtol, jnp.where(largest > 0, floor / largest, 0)))

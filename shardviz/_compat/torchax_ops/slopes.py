@@ -1,0 +1,265 @@
+"""Ops whose gradient JAX takes from their formula, which is not torch's at a kink or a pole.
+
+Such points are common: a weight that starts at zero, a padded row, or DPO's first step.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from shardviz._compat.torchax_ops.table import (
+    aten,
+    axes_of,
+    dtype_for,
+    floating,
+    in_float32,
+    is_whole,
+    left_to_torch,
+    stands_for,
+    theirs,
+)
+
+Array = jax.Array
+_LOWEST_LOG, _LEAST_VARIANCE = -100, 1e-12
+"""The bounds in torch's binary cross-entropy."""
+
+
+def _held(is_held: Any, x: Any) -> Array:
+    return jnp.where(is_held, jax.lax.stop_gradient(x), x)
+
+
+def _flat_at(is_flat: Any, function: Callable[..., Array], *xs: Any) -> Array:
+    """`function(*xs)`, with a gradient of 0 in those places, where it might be NaN."""
+    return _held(is_flat, function(*(_held(is_flat, x) for x in xs)))
+
+
+def _root(x: Array) -> Array:
+    return _flat_at(x == 0, jnp.sqrt, x)
+
+
+@stands_for(aten.abs.default)
+def _abs(x: Array) -> Array:
+    return jnp.abs(x) if is_whole(x) else _held(x == 0, jnp.abs(x))
+
+
+@stands_for(aten.copysign.Tensor, aten.copysign.Scalar)
+def _copysign(x: Array, sign: Any) -> Array:
+    return jnp.copysign(_held(x == 0, floating(x)), sign)
+
+
+@stands_for(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
+def _clamp(x: Array, min: Any = None, max: Any = None) -> Array:
+    x = x if min is None else jnp.where((x < min) | (min != min), min, x)
+    return x if max is None else jnp.where((x > max) | (max != max), max, x)
+
+
+@stands_for(aten.clamp_max.default, aten.clamp_max.Tensor)
+def _clamp_max(x: Array, max: Any) -> Array:
+    return _clamp(x, max=max)
+
+
+@stands_for(aten.hardtanh.default)
+def _hardtanh(x: Array, min_val: float = -1, max_val: float = 1) -> Array:
+    low, high = (np.asarray(bound).astype(x.dtype) for bound in (min_val, max_val))
+    return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
+
+
+@stands_for(aten.hardsigmoid.default)
+@in_float32
+def _hardsigmoid(x: Array) -> Array:
+    return _hardtanh(x + 3, 0, 6) / 6
+
+
+@stands_for(aten.hardswish.default)
+@in_float32
+def _hardswish(x: Array) -> Array:
+    return x * _hardsigmoid(x)
+
+
+@stands_for(aten.leaky_relu.default)
+def _leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
+    return jnp.where(x > 0, x, x * negative_slope)
+
+
+@stands_for(aten.elu.default)
+@in_float32
+def _elu(x: Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Array:
+    return scale * jnp.where(x > 0, x, alpha * jnp.expm1(_held(x > 0, x) * input_scale))
+
+
+@stands_for(aten.celu.default)
+def _celu(x: Array, alpha: float = 1.0) -> Array:
+    return _elu(x, alpha, 1, 1 / alpha)
+
+
+@stands_for(aten.softplus.default)
+@in_float32
+def _softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
+    return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
+
+
+@stands_for(aten.mish.default)
+@in_float32
+def _mish(x: Array) -> Array:
+    return x * jnp.tanh(jax.nn.softplus(x))
+
+
+@stands_for(aten.log_sigmoid_forward.default)
+@in_float32
+def _log_sigmoid(x: Array) -> tuple[Array, Array]:
+    return jax.nn.log_sigmoid(x), x
+
+
+stands_for(aten.sinc.default)(in_float32(jnp.sinc))
+stands_for(aten.special_log_ndtr.default)(in_float32(jax.scipy.special.log_ndtr))
+
+
+@jax.custom_jvp
+def _surprise(p: Array, target: Array) -> Array:
+    yes, no = (jnp.maximum(log, _LOWEST_LOG) for log in (jnp.log(p), jnp.log1p(-p)))
+    return -target * yes - (1 - target) * no
+
+
+_surprise.defjvps(
+    lambda dp, _, p, target: dp * ((p - target) / jnp.maximum(p * (1 - p), _LEAST_VARIANCE)),
+    lambda dt, _, p, target: dt * (_surprise(p, jnp.ones_like(p)) - _surprise(p, 0 * p)),
+)
+
+
+@stands_for(aten.binary_cross_entropy.default)
+@in_float32
+def _binary_cross_entropy(p: Array, target: Array, weight: Any = None, reduction: int = 1) -> Array:
+    losses = _surprise(p, target.astype(p.dtype)) * (1 if weight is None else weight)
+    return losses if not reduction else losses.mean() if reduction == 1 else losses.sum()
+
+
+def _times_log(log: Callable[[Any], Array], x: Any, y: Any) -> Array:
+    is_void = (x == 0) & ~jnp.isfinite(log(jax.lax.stop_gradient(y))) & (y == y)
+    return x * jnp.where(is_void, 0, log(_held(is_void, y)))
+
+
+stands_for(aten.xlogy.Tensor, aten.xlogy.Scalar_Other, aten.xlogy.Scalar_Self)(
+    partial(_times_log, jnp.log)
+)
+stands_for(aten.special_xlog1py.default)(partial(_times_log, jnp.log1p))
+
+
+@stands_for(aten.atan2.default)
+def _atan2(y: Array, x: Array) -> Array:
+    return _flat_at((y == 0) & (x == 0), jnp.arctan2, floating(y), floating(x))
+
+
+@stands_for(aten.angle.default, torch.angle)
+def _angle(input: Array) -> Array:
+    return _flat_at(input == 0, jnp.angle, floating(input))
+
+
+@stands_for(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar)
+def _power(x: Any, y: Any) -> Array:
+    """torchax takes integers through float32, which rounds them."""
+    if is_whole(x, y):
+        return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, jnp.power(x, abs(y)))
+    if isinstance(x, jax.Array) and (isinstance(y, jax.Array) or y == 0):
+        x = _held(y == 0, x)
+    return theirs(aten.pow.Tensor_Tensor)(x, y)
+
+
+@stands_for(aten.linalg_vector_norm.default)
+def _norm(
+    x: Array, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Array:
+    over: dict[str, Any] = {"axis": axes_of(x, dim), "keepdims": keepdim}
+
+    @in_float32
+    def of(sizes: Array) -> Array:
+        if abs(ord) == jnp.inf:
+            return sizes.max(**over) if ord > 0 else sizes.min(**over)
+        if ord in (0, 1):
+            return (sizes if ord else sizes != 0).sum(dtype=sizes.dtype, **over)
+        if ord == 2:
+            return _root(jnp.square(sizes).sum(**over))
+        total = _flat_at(sizes == 0, lambda each: each**ord, sizes).sum(**over)
+        return _flat_at((total == 0) | jnp.isinf(total), lambda each: each ** (1 / ord), total)
+
+    return of(_abs(x.astype(dtype_for(dtype, x.dtype))))
+
+
+@stands_for(aten.dist.default)
+def _distance(x: Array, other: Array, p: float = 2) -> Array:
+    return _norm(x - other, p)
+
+
+stands_for(torch.cdist)(left_to_torch)
+
+
+@stands_for(aten._cdist_forward.default)
+def _distances(x: Array, y: Array, p: float, compute_mode: Any = None) -> Array:
+    return _norm(x[..., None, :] - y[..., None, :, :], p, -1)
+
+
+@stands_for(aten._euclidean_dist.default)
+def _distances_by_product(x: Array, y: Array) -> Array:
+    squares = (x * x).sum(-1)[..., None] + (y * y).sum(-1)[..., None, :] - 2 * x @ y.mT
+    return _root(_clamp(squares, 0))
+
+
+@stands_for(aten._pdist_forward.default)
+def _distances_within(x: Array, p: float = 2) -> Array:
+    first, second = np.triu_indices(len(x), 1)
+    return _norm(x[first] - x[second], p, -1)
+
+
+@stands_for(aten.var.correction)
+def _variance(x: Array, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Array:
+    return jnp.var(
+        x, axes_of(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim
+    )
+
+
+@stands_for(aten.std.correction)
+@in_float32
+def _deviation(x: Array, dim: Any = None, **options: Any) -> Array:
+    return _root(_variance(x, dim, **options))
+
+
+@stands_for(aten.std_mean.correction)
+def _deviation_and_mean(x: Array, dim: Any = None, **options: Any) -> tuple[Array, Array]:
+    mean = x.mean(axes_of(x, dim), keepdims=options.get("keepdim", False))
+    return _deviation(x, dim, **options), mean
+
+
+def _positions(x: Array, dim: int) -> Array:
+    return jax.lax.broadcasted_iota(dtype_for(None, int), x.shape, dim % x.ndim)
+
+
+def _extreme(find: Any, x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
+    """Of equal values, only the one whose index is returned gets a gradient."""
+    if not x.ndim:
+        return x, jnp.zeros((), int)
+    index = find(x, dim, keepdims=True)
+    value = jnp.where(_positions(x, dim) == index, x, 0).sum(dim, keepdims=keepdim).astype(x.dtype)
+    return value, index.reshape(value.shape)
+
+
+stands_for(aten.max.dim)(partial(_extreme, jnp.argmax))
+stands_for(aten.min.dim)(partial(_extreme, jnp.argmin))
+
+
+def _running_extreme(run: Any, x: Array, dim: int) -> tuple[Array, Array]:
+    if not x.ndim:
+        return x, jnp.zeros((), int)
+    plain = jax.lax.stop_gradient(x).astype(jnp.promote_types(x.dtype, jnp.uint8))
+    is_record = (plain == run(plain, dim % x.ndim)) | (plain != plain)
+    index = jax.lax.cummax(jnp.where(is_record, _positions(x, dim), 0), dim % x.ndim)
+    return jnp.take_along_axis(x, index, dim), index
+
+
+stands_for(aten.cummax.default)(partial(_running_extreme, jax.lax.cummax))
+stands_for(aten.cummin.default)(partial(_running_extreme, jax.lax.cummin))
+stands_for(aten.fmax.default)(lambda x, y: jnp.where((x >= y) | (y != y), x, y))
+stands_for(aten.fmin.default)(lambda x, y: jnp.where((x <= y) | (y != y), x, y))

@@ -1,0 +1,151 @@
+"""Pooling, resampling and transposed convolution."""
+
+import math
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch.nn import functional
+
+from shardviz._compat.torch_modes import plain_torch
+from shardviz._compat.torchax_ops.table import aten, in_float32, left_to_torch, stands_for, theirs
+
+Array = jax.Array
+
+
+@stands_for(aten.convolution.default)
+def _convolution(x: Array, weight: Array, *rest: Any) -> Array:
+    """torchax regroups a transposed kernel by a mere reshape, which mixes the groups up."""
+    *_, is_transposed, _, groups = rest
+    if is_transposed and groups > 1:
+        weight = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(0, 1).reshape(weight.shape)
+    return theirs(aten.convolution.default)(x, weight, *rest)
+
+
+def _each(rank: int, sizes: Any) -> list[int]:
+    return np.broadcast_to(sizes, rank).tolist()
+
+
+def _starts(size: int, reach: int, stride: int, padding: int, ceil_mode: bool) -> range:
+    """Where the windows begin. None may begin in the padding at the end."""
+    last = size + padding - reach + (stride - 1) * ceil_mode
+    return range(-padding, min(last + 1, size), stride)
+
+
+@in_float32
+def _average_pool(
+    x: Array,
+    rank: int,
+    kernel_size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Array:
+    """With `ceil_mode`, torchax counts the last row and column of windows as whole."""
+    kernel, strides, pads = (
+        _each(rank, each) for each in (kernel_size, stride or kernel_size, padding)
+    )
+    counts, edges = [], [(0, 0)] * (x.ndim - rank)
+    for size, width, step, pad in zip(x.shape[-rank:], kernel, strides, pads, strict=True):
+        starts, counted = (
+            np.array(_starts(size, width, step, pad, ceil_mode)),
+            pad * count_include_pad,
+        )
+        counts.append(np.minimum(starts + width, size + counted) - np.maximum(starts, -counted))
+        edges.append((pad, max(0, int(starts[-1]) + width - size)))
+    ones = [1] * (x.ndim - rank)
+    sums = jax.lax.reduce_window(x, 0.0, jax.lax.add, ones + kernel, ones + strides, edges)
+    return sums / (divisor_override or reduce(np.multiply.outer, counts))
+
+
+def _pool_of_any_dtype(rank: int, x: Array, *args: Any, **kwargs: Any) -> Array:
+    return _average_pool(x, rank, *args, **kwargs).astype(x.dtype)
+
+
+for _rank, _op in ((2, aten.avg_pool2d.default), (3, aten.avg_pool3d.default)):
+    stands_for(_op)(partial(_pool_of_any_dtype, _rank))
+
+
+def _greatest(x: Array, windows: list[list[list[int]]]) -> tuple[Array, Array]:
+    """Values and flat indices. For each of the last dimensions, `windows` lists their positions."""
+    rank, places = len(windows), np.zeros((1, 1), int)
+    for size, own in zip(x.shape[-rank:], windows, strict=True):
+        width = max(map(len, own))
+        even = np.array([each + each[-1:] * (width - len(each)) for each in own])
+        places = (places[:, None, :, None] * size + even[:, None]).reshape(
+            len(places) * len(own), -1
+        )
+    flat = x.reshape(*x.shape[:-rank], -1)
+    index = jnp.asarray(places)[np.arange(len(places)), flat[..., places].argmax(-1)]
+    shape = *x.shape[:-rank], *map(len, windows)
+    return jnp.take_along_axis(flat, index, -1).reshape(shape), index.reshape(shape)
+
+
+@stands_for(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
+def _adaptive_max_pool(x: Array, output_size: list[int]) -> tuple[Array, Array]:
+    pairs = zip(x.shape[-len(output_size) :], output_size, strict=True)
+    return _greatest(
+        x, [[[*range(i * n // m, -(-(i + 1) * n // m))] for i in range(m)] for n, m in pairs]
+    )
+
+
+def _max_pool(
+    rank: int,
+    x: Array,
+    kernel_size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> tuple[Array, Array]:
+    """JAX can't differentiate a dilated window."""
+    options = [
+        _each(rank, each) for each in (kernel_size, stride or kernel_size, padding, dilation)
+    ]
+    if max(options[-1]) == 1:
+        return theirs(aten.max_pool2d_with_indices.default)(x, *options, ceil_mode)
+    windows = [
+        [
+            [at for at in range(start, start + width * gap, gap) if 0 <= at < size]
+            for start in _starts(size, (width - 1) * gap + 1, step, pad, ceil_mode)
+        ]
+        for size, width, step, pad, gap in zip(x.shape[-rank:], *options, strict=True)
+    ]
+    return _greatest(x, windows)
+
+
+stands_for(aten.max_pool2d_with_indices.default)(partial(_max_pool, 2))
+stands_for(aten.max_pool3d_with_indices.default)(partial(_max_pool, 3))
+stands_for(functional.max_pool2d)(left_to_torch)
+
+
+@stands_for(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def _unpool(x: Array, indices: Array, output_size: list[int], *_: object) -> Array:
+    outer = x.shape[: -len(output_size)]
+    zeros = jnp.zeros((*outer, math.prod(output_size)), x.dtype)
+    indices, x = (each.reshape(*outer, -1) for each in (indices, x))
+    return jnp.put_along_axis(zeros, indices, x, -1, inplace=False).reshape(*outer, *output_size)
+
+
+@in_float32
+def _smoothed(
+    x: Array, op: Any, output_size: list[int], align_corners: bool, *scales: Any
+) -> Array:
+    """It is a product with one matrix for each dimension, which torch makes from the identity."""
+    for dim, size, scale in zip((2, 3), output_size, (*scales, None, None), strict=False):
+        with plain_torch():
+            identity = torch.eye(x.shape[dim], dtype=torch.float32, device="cpu")[None, :, None]
+            matrix = op(identity, [1, size], align_corners, None, scale)[0, :, 0].numpy()
+        x = (x.swapaxes(dim, -1) @ matrix).swapaxes(dim, -1)
+    return x
+
+
+for _op in (aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.default):
+    stands_for(_op)(lambda x, *args, op=_op: _smoothed(x, op, *args))
+# torchax finds the bicubic coordinates in the image's own dtype, which may be too narrow.
+stands_for(functional.interpolate)(left_to_torch)

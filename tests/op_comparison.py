@@ -1,0 +1,93 @@
+"""Compares a torch function's values, dtypes and gradients on JAX with those on the CPU."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+import shardviz as sv
+from shardviz._place.torch_tensors import array_of, to_host
+
+_NARROWED = {
+    torch.int64: torch.int32,
+    torch.float64: torch.float32,
+    torch.complex128: torch.complex64,
+}
+
+
+def _several(result):
+    results = result if isinstance(result, tuple | list) else [result]
+    return [each for each in results if isinstance(each, torch.Tensor)]
+
+
+def _narrowed(tensor):
+    return tensor.detach().resolve_conj().to(_NARROWED.get(tensor.dtype, tensor.dtype))
+
+
+def on_cpu(function, tensors):
+    """The results, a weight for each that has a gradient, and the weighted sum's gradients."""
+    own = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in tensors]
+    results, generator = _several(function(*own)), torch.Generator().manual_seed(1)
+    weights = {
+        number: torch.randn(result.shape, generator=generator)
+        for number, result in enumerate(results)
+        if result.requires_grad
+    }
+    sources = [tensor for tensor in own if tensor.requires_grad and weights]
+    total = sum((results[number] * weight).real.sum() for number, weight in weights.items())
+    grads = torch.autograd.grad(total, sources, materialize_grads=True) if sources else []
+    return results, weights, grads
+
+
+def on_jax(function, needs_gradient):
+    """A jitted function from what `as_arrays` gives to the results and the gradients."""
+    call = sv.interop.jax_view(lambda *tensors: _several(function(*tensors)))
+
+    def total(sources, arrays, weights):
+        rest = iter(sources)
+        pairs = zip(arrays, needs_gradient, strict=True)
+        results = call(*(next(rest) if needs and weights else array for array, needs in pairs))
+        return sum((jnp.real(results[n] * w).sum() for n, w in weights.items()), 0.0), results
+
+    @jax.jit
+    def run(arrays, weights):
+        sources = [a for a, needs in zip(arrays, needs_gradient, strict=True) if needs and weights]
+        return jax.grad(total, has_aux=True)(sources, arrays, weights)[::-1]
+
+    return run
+
+
+def as_arrays(tensors, weights):
+    return jax.tree.map(lambda tensor: np.array(array_of(_narrowed(tensor))), (tensors, weights))
+
+
+def difference(found, expected, ignores_undefined=False):
+    """Words for it, or none. With the flag, only values that are finite on the CPU count."""
+    found, expected = to_host(jnp.asarray(found)), _narrowed(expected)
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return f"{found.dtype} {list(found.shape)}, not {expected.dtype} {list(expected.shape)}"
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return "" if torch.equal(found, expected) else "other integers"
+    counts = expected.abs() < 1e30
+    scale = max([1.0, *expected[counts].abs().flatten().tolist()])
+    relative, of_largest = (2**-5, 2**-7) if expected.dtype is torch.bfloat16 else (2e-3, 1e-4)
+    is_close = torch.isclose(found, expected, relative, scale * of_largest, equal_nan=True)
+    return "" if (is_close | (~counts & ignores_undefined)).all() else "other values"
+
+
+def fault(outcome, expected, ignores_undefined=False):
+    """`outcome` is what `on_jax` returns, and `expected` what `on_cpu` does."""
+    (results, grads), (true_results, _, true_grads) = outcome, expected
+    for found, true in zip(results, true_results, strict=True):
+        if words := difference(found, true, ignores_undefined):
+            return f"result: {words}"
+    for found, true in zip(grads, true_grads, strict=True):
+        if words := difference(found, true, ignores_undefined=True):
+            return f"gradient: {words}"
+    return ""
+
+
+def fault_of(function, *tensors):
+    expected = on_cpu(function, tensors)
+    run = on_jax(function, [tensor.requires_grad for tensor in tensors])
+    return fault(run(*as_arrays(list(tensors), expected[1])), expected)

@@ -1,0 +1,181 @@
+"""Each op that stands in for torchax's gives the CPU's values and gradients, and is still needed.
+
+`make ops` compares all of torch's ops, on many more samples.
+"""
+
+import pytest
+import torch
+from torch import linalg, special
+from torch.nn import functional as f
+
+import shardviz as sv
+from op_comparison import fault_of
+from shardviz._compat.torchax_ops.table import STAND_INS
+from shardviz._compat.torchax_tensors import default_env
+from shardviz._place.torch_tensors import to_host
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated in favor of")
+
+
+def normal(*shape):
+    return torch.randn(shape, generator=torch.manual_seed(sum(shape))).requires_grad_()
+
+
+KINKS = torch.tensor([-100.0, -3, -1, 0, 0.5, 1, 3, 6, 100]).requires_grad_()
+TIES = torch.tensor([[0.0, 0, 0], [1, 2, 2], [1, 1, 2]]).requires_grad_()
+LARGE, FEW = torch.tensor([3, 7, 2**24 + 1, -(2**24) - 3]), torch.tensor([0, 2, 2, 1])
+BYTES = torch.tensor([200, 0, 100], dtype=torch.uint8)
+NARROW, SQUARE, IMAGES = normal(4, 300).detach().bfloat16(), normal(3, 3), normal(1, 4, 6, 8)
+POSITIVE = (SQUARE @ SQUARE.T + torch.eye(3)).detach().requires_grad_()
+CASES = {
+    "abs": (torch.abs, KINKS),
+    "copysign": (lambda x: x.copysign(-1), KINKS),
+    "clamp": (lambda x: (x.clamp(0, 1), x.clamp_min(0), x.clamp_max(1)), KINKS),
+    "hardtanh": (f.relu6, KINKS),
+    "hardsigmoid": (f.hardsigmoid, KINKS),
+    "hardswish": (f.hardswish, KINKS),
+    "leaky_relu": (f.leaky_relu, KINKS),
+    "elu": (f.selu, KINKS),
+    "celu": (lambda x: f.celu(x, 0.5), KINKS),
+    "softplus": (f.softplus, KINKS),
+    "mish": (f.mish, KINKS),
+    "logsigmoid": (f.logsigmoid, KINKS),
+    "sinc": (torch.sinc, KINKS),
+    "log_ndtr": (special.log_ndtr, KINKS),
+    "bce": (lambda x: f.binary_cross_entropy(x.sigmoid(), (x > 0).float()), KINKS),
+    "xlogy": (lambda x: (x.xlogy(x.detach()), special.xlog1py(x, x.detach() - 1)), TIES),
+    "atan2": (lambda x: x.atan2(x), TIES),
+    "angle": (lambda x: torch.complex(x, x).angle(), TIES),
+    "power of 0": (lambda x: x**0, TIES),
+    "power of integers": (lambda x: x[:2] ** 9, LARGE),
+    "norm": (lambda x: (f.normalize(x, eps=0.1), x.norm(3, 1), x.norm(torch.inf, 1)), TIES),
+    "narrow norm": (lambda x: (x.half() * 100).norm(dim=1).float(), NARROW),
+    "dist": (lambda x: x.dist(x), TIES),
+    "cdist": (lambda x: torch.cdist(x, x), SQUARE),
+    "cdist by product": (lambda x: torch.cdist(x, x, 2, "use_mm_for_euclid_dist"), TIES),
+    "pdist": (torch.pdist, SQUARE),
+    "var": (lambda x: x.var(dim=[]), SQUARE),
+    "std": (lambda x: (x.std(1), *torch.std_mean(x, 1)), TIES),
+    "max": (lambda x: (*x.max(1), *x.min(1)), TIES),
+    "cummax": (lambda x: (*x.cummax(-1), *x.cummin(0)), TIES),
+    "fmax": (lambda x: (x.fmax(x.detach()), x.fmin(x.detach())), TIES),
+    "tensor": (lambda x: torch.tensor([1, 2.5], device=x.device), TIES),
+    "as_tensor": (lambda x: torch.as_tensor([1, 2.5], device=x.device), TIES),
+    "new_tensor": (lambda x: x.new_tensor([1, 2.5]), TIES),
+    "full": (lambda x: torch.full((300,), 1.001, device=x.device) * x, NARROW),
+    "scalar_tensor": (lambda x: torch.where(x > 5, 1, 0), LARGE),
+    "window": (lambda x: x * torch.hann_window(9, device=x.device), KINKS),
+    "sum": (lambda x: (x.sum(dtype=torch.float32), x.mean(1, dtype=torch.float32)), NARROW),
+    "sum of bytes": (lambda x: (x.sum() - 400, x.cumsum(0), x.prod(), x.cumprod(0)), BYTES),
+    "sum of flags": (lambda x: (x > 0) + (x > 1), FEW),
+    "division": (lambda x: (x.div(1, rounding_mode="trunc"), x.fmod(2)), LARGE),
+    "ldexp": (torch.ldexp, SQUARE, SQUARE),
+    "sign": (lambda x: x.log().sign(), KINKS.detach()),
+    "addmm": (lambda x: torch.addmm(x.detach() * torch.nan, x, x, beta=0), SQUARE),
+    "layer_norm": (lambda x: f.layer_norm(x, [300]), NARROW + 30),
+    "group_norm": (lambda x: f.group_norm(x[None], 2), NARROW + 30),
+    "lgamma": (
+        lambda x: (x.lgamma(), x.digamma(), x.logit(), x.polygamma(1)),
+        NARROW[0] * 0 + 0.25,
+    ),
+    "sort": (lambda x: (*x.sort(descending=True), x.argsort(descending=True)), TIES),
+    "topk": (lambda x: x.topk(2, largest=False), BYTES),
+    "slice_scatter": (lambda x: x.slice_scatter(2 * x[:, :1], -1, 0, 1), SQUARE),
+    "put": (lambda x, i: x.put(i, x[:4], accumulate=True), KINKS, FEW),
+    "scatter_reduce": (lambda i: i.scatter_reduce(0, i, -i - 3, "amin", include_self=False), FEW),
+    "take_along_dim": (lambda x, i: x.take_along_dim(i, 0), KINKS, FEW),
+    "linear": (lambda x: f.linear(input=x, weight=x), SQUARE),
+    "einsum": (lambda x: torch.einsum("ij,jk,kl", [x, x, x]), SQUARE),
+    "irfft2": (lambda x: torch.fft.irfft2(torch.fft.rfft2(x), (3, 3)), SQUARE),
+    "embedding_bag": (lambda w, i: f.embedding_bag(i, w, i[:2], padding_idx=0), SQUARE, FEW),
+    "conv_transpose": (lambda x, w: f.conv_transpose2d(x, w, groups=2), IMAGES, normal(4, 3, 2, 2)),
+    "avg_pool": (lambda x: f.avg_pool2d(x, 3, 2, 1, ceil_mode=True), IMAGES),
+    "adaptive_max_pool": (lambda x: f.adaptive_max_pool2d(x, (4, 3), True), IMAGES),
+    "dilated max_pool": (lambda x: f.max_pool2d(x, 2, 2, 1, 2, True), IMAGES),
+    "max_unpool": (lambda x: f.max_unpool2d(*f.max_pool2d(x, 2, return_indices=True), 2), IMAGES),
+    "antialias": (lambda x: f.interpolate(x, (3, 11), mode="bicubic", antialias=True), IMAGES),
+    "bicubic": (lambda x: f.interpolate(x[None, None], (3, 511), mode="bicubic"), NARROW),
+    "solve": (lambda a, b: (linalg.solve(a, b), linalg.solve_ex(a, b).result), POSITIVE, SQUARE),
+    "logdet": (lambda a: torch.logdet(-a), POSITIVE.detach()),
+    "qr": (lambda a: linalg.qr(a[:, :2], "complete").Q.abs(), SQUARE.detach()),
+    "cholesky": (lambda a: linalg.cholesky(a, upper=True), POSITIVE),
+    "cholesky_inverse": (lambda a: a.cholesky_inverse(upper=True), POSITIVE.detach().triu()),
+    "cholesky_solve": (
+        lambda a, b: b.cholesky_solve(a),
+        POSITIVE.tril().detach().requires_grad_(),
+        SQUARE,
+    ),
+    "eigvalsh": (linalg.eigvalsh, SQUARE),
+    "pinv": (lambda a: linalg.pinv(a, atol=a.new_ones(())), SQUARE.detach()),
+}
+SHARES = torch.tensor([0.1, 0.2, 0.3, 0.4]).expand(4000, 4).clone()
+DRAWS = {
+    "normal": lambda x: torch.normal(x * 10, x),
+    "normal around a number": lambda x: torch.normal(3.0, x),
+    "randn_like": lambda x: torch.randn_like(x.bfloat16()),
+    "rand_like": lambda x: torch.rand_like(x.bfloat16()).floor() * 1000,
+    "bernoulli": lambda x: torch.bernoulli(x, 0.3),
+    "multinomial": lambda x: x.multinomial(2).float(),
+    "multinomial with replacement": lambda x: x.multinomial(3, True).float(),
+    "poisson": torch.poisson,
+    "gamma": lambda x: torch.distributions.Gamma(x + 1, 2.0).sample(),
+}
+
+
+def fault_in(name):
+    if name in CASES:
+        return fault_of(*CASES[name])
+    torch.manual_seed(0)
+    expected, found = DRAWS[name](SHARES), to_host(sv.interop.jax_jit(DRAWS[name])(SHARES).jax())
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return "another shape or dtype"
+    moments = [torch.stack(torch.std_mean(each.float(), 0)) for each in (found, expected)]
+    return "" if torch.allclose(*moments, atol=0.1) else f"other moments: {moments}"
+
+
+@pytest.mark.parametrize("name", [*CASES, *DRAWS])
+def test_it_is_as_on_the_cpu(name):
+    assert not fault_in(name)
+
+
+@pytest.fixture
+def torchax_alone(monkeypatch):
+    for op in list(STAND_INS):
+        monkeypatch.delitem(STAND_INS, op)
+
+
+def test_torchax_still_draws_alike_for_every_row(torchax_alone):
+    """On few rows, since it compiles each by itself."""
+    choices = sv.interop.jax_jit(lambda x: x.multinomial(3, True))(SHARES[:8]).jax()
+    assert (choices == choices[0]).all()
+
+
+@pytest.mark.parametrize("name", [name for name in (*CASES, *DRAWS) if "multinomial" not in name])
+def test_torchax_still_needs_it(name, torchax_alone):
+    try:
+        fault = fault_in(name)
+    except Exception as error:
+        fault = repr(error)
+    assert fault
+
+
+def test_a_determinants_methods_do_not_end_the_process():
+    assert not fault_of(lambda a: (a.logdet(), *a.slogdet()), POSITIVE)
+
+
+def test_a_generator_gives_new_numbers_for_each_draw():
+    def draws():
+        generator = torch.Generator().manual_seed(3)
+        with sv.keep_sharding():
+            return [torch.randn(4, generator=generator, device="jax").tolist() for _ in range(2)]
+
+    first, second = draws()
+    assert first != second
+    assert draws() == [first, second]
+
+
+def test_a_lowering_of_the_users_own_comes_first(monkeypatch):
+    env = default_env()
+    monkeypatch.setattr(env, "_ops", dict(env._ops))
+    env.override_op_definition(torch.ops.aten.abs, lambda x: x * 2)
+    assert sv.interop.jax_jit(torch.abs)(-torch.ones(1)).jax() == -2
