@@ -63,7 +63,6 @@ CASES = {
     "as_tensor": (lambda x: torch.as_tensor([1, 2.5], device=x.device), TIES),
     "new_tensor": (lambda x: x.new_tensor([1, 2.5]), TIES),
     "full": (lambda x: torch.full((300,), 1.001, device=x.device) * x, NARROW),
-    "scalar_tensor": (lambda x: torch.where(x > 5, 1, 0), LARGE),
     "window": (lambda x: x * torch.hann_window(9, device=x.device), KINKS),
     "sum": (lambda x: (x.sum(dtype=torch.float32), x.mean(1, dtype=torch.float32)), NARROW),
     "sum of bytes": (lambda x: (x.sum() - 400, x.cumsum(0), x.prod(), x.cumprod(0)), BYTES),
@@ -73,7 +72,7 @@ CASES = {
     "sign": (lambda x: x.log().sign(), KINKS.detach()),
     "addmm": (lambda x: torch.addmm(x.detach() * torch.nan, x, x, beta=0), SQUARE),
     "layer_norm": (lambda x: f.layer_norm(x, [300]), NARROW + 30),
-    "group_norm": (lambda x: f.group_norm(x[None], 2), NARROW + 30),
+    "group_norm": (lambda x: f.group_norm(x[None], 4), NARROW + 100),
     "lgamma": (
         lambda x: (x.lgamma(), x.digamma(), x.logit(), x.polygamma(1)),
         NARROW[0] * 0 + 0.25,
@@ -161,6 +160,10 @@ def test_torchax_still_needs_it(name, torchax_alone):
 
 def test_a_determinants_methods_do_not_end_the_process():
     assert not fault_of(lambda a: (a.logdet(), *a.slogdet()), POSITIVE)
+
+
+def test_long_integers_give_no_warning():
+    assert not fault_of(lambda x: (x.long(), torch.where(x > 5, 1, 0)), KINKS)
 
 
 def test_a_generator_gives_new_numbers_for_each_draw():

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 import torch
 import torchax
+from torchax.ops import mappings
 from torchax.tensor import Environment, OperatorNotFound, RuntimeProperty, Tensor
 from torchax.view import View
 
@@ -116,6 +117,11 @@ def _install(hooks: Hooks) -> None:
     def next_key(env: Environment, generator: torch.Generator | None = None) -> jax.Array:
         return _next_key(env) if generator is None else key_from(generator)
 
+    def jax_dtype(dtype: torch.dtype, original: Any = mappings.t2j_dtype) -> Any:
+        """JAX would narrow int64 too, but with a warning for every `.long()`."""
+        return jax.dtypes.canonicalize_dtype(int) if dtype is torch.int64 else original(dtype)
+
+    _replace(mappings, "t2j_dtype", jax_dtype)
     _replace(Environment, "dispatch", dispatch)
     _replace(Environment, "_get_op_or_decomp", torchax_ops.lookup)
     _replace(Environment, "get_and_rotate_prng_key", next_key)

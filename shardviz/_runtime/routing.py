@@ -34,9 +34,7 @@ def dispatch(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _dispatch(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if func in _CASTS and is_on_jax(args[0]):
-        args, kwargs = _checked_cast(args, kwargs)
-    elif kwargs.get("dtype") is torch.int64 and str(kwargs.get("device")).startswith("jax"):
-        kwargs = _narrowed(kwargs)
+        _require_no_trainer(args, kwargs)
     if func is torch.ops.aten.embedding.default and is_on_jax(args[0]):
         with jax.named_scope(func.name()):
             result = lowerings.embedding(*args, **kwargs)
@@ -50,22 +48,14 @@ def _dispatch(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
-def _narrowed(arguments: Any) -> Any:
-    """JAX would narrow int64 too, but with a warning for every `.long()`."""
-    narrower = {} if jax.config.values["jax_enable_x64"] else {torch.int64: torch.int32}
-    return aten_ops.map_items(torch.dtype, lambda dtype: narrower.get(dtype, dtype), arguments)
-
-
-def _checked_cast(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+def _require_no_trainer(args: Args, kwargs: Kwargs) -> None:
     places = (value for value in (*args, *kwargs.values()) if isinstance(value, str | torch.device))
-    if "cpu" not in map(str, places):
-        return _narrowed((args, kwargs))
-    if isinstance(args[0], torch.nn.Parameter) and transformers_facts.is_called_by_trainer():
+    leaves = isinstance(args[0], torch.nn.Parameter) and "cpu" in map(str, places)
+    if leaves and transformers_facts.is_called_by_trainer():
         raise RuntimeError(
             "Trainer would move this sharded model to the CPU, and train it there. Give it "
             "mesh.prepare(model) instead, outside any `with` block of shardviz or torchax."
         )
-    return args, kwargs
 
 
 def _function(func: Any, args: Args, kwargs: Kwargs) -> Any:

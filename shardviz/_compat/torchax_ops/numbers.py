@@ -46,12 +46,6 @@ def _full(size: Any, fill_value: Any, *, dtype: Any = None, **_: object) -> Arra
     return jnp.broadcast_to(_tensor(fill_value, dtype=dtype), tuple(size))
 
 
-@stands_for(aten.scalar_tensor.default)
-def _scalar(value: Any, *, dtype: Any = None, **_: object) -> Array:
-    """torchax asks JAX for 64 bits, and gets a warning."""
-    return jnp.array(value, dtype_for(dtype, default_float()))
-
-
 def _window(op: Any, *args: Any, **options: Any) -> Array:
     with plain_torch():
         values = op(*args, **options | {"device": "cpu", "dtype": torch.float64}).numpy()
