@@ -151,6 +151,8 @@ def test_torchax_still_draws_alike_for_every_row(torchax_alone):
 
 @pytest.mark.parametrize("name", [name for name in (*CASES, *DRAWS) if "multinomial" not in name])
 def test_torchax_still_needs_it(name, torchax_alone):
+    if name in ("atan2", "ldexp", "antialias") and torch.__version__ < "2.13":
+        pytest.skip("This fault came with a later torch or JAX.")
     try:
         fault = fault_in(name)
     except Exception as error:

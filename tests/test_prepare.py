@@ -182,8 +182,9 @@ def test_what_cannot_work_says_so(mesh):
     model = mesh.prepare(Net())
     with pytest.raises(RuntimeError, match="no second derivatives"):
         torch.autograd.grad(model(X, Y)[0], model.layers[0].weight, create_graph=True)
+    logits = model(X)[0]
     with pytest.raises(RuntimeError, match="view of a tensor that needs a gradient"):
-        model(X)[0][0].zero_()
+        logits[0].zero_()
     (loss := model(X, Y)[0]).backward()
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()

@@ -52,7 +52,7 @@ def _qr(a: Array, mode: str = "reduced") -> tuple[Array, Array]:
     return (q.ravel()[:0] if mode == "r" else q), r
 
 
-@stands_for(aten.cholesky.default)
+@stands_for(*[aten.cholesky.default] if hasattr(aten, "cholesky") else [])  # gone in torch 2.16
 def _cholesky(a: Array, upper: bool = False) -> Array:
     lower = jnp.linalg.cholesky(_hermitian(a, upper))
     return lower.mT.conj() if upper else lower
