@@ -269,6 +269,8 @@ def test_small_parameters_that_no_fully_shard_took(grid, tmp_path):
     model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
     assert codes(model) == ["outside-fsdp"]
     run_fix(model, "outside-fsdp", grid)
+    if peft.__version__.startswith("0.20."):
+        pytest.skip("it sizes the adapter by one rank's part of the weight, and so can't run it")
     assert codes(trained(model)) == []
     assert all(isinstance(p.grad, DTensor) for p in model.parameters() if p.requires_grad)
 

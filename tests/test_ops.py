@@ -30,7 +30,7 @@ POSITIVE = (SQUARE @ SQUARE.T + torch.eye(3)).detach().requires_grad_()
 CASES = {
     "abs": (torch.abs, KINKS),
     "copysign": (lambda x: x.copysign(-1), KINKS),
-    "clamp": (lambda x: (x.clamp(0, 1), x.clamp_min(0), x.clamp_max(1)), KINKS),
+    "clamp": (lambda x: (x.clamp(0, 1), x.clamp_min(0), x.clamp_max(1), x.clamp(x * 0)), KINKS),
     "hardtanh": (f.relu6, KINKS),
     "hardsigmoid": (f.hardsigmoid, KINKS),
     "hardswish": (f.hardswish, KINKS),
@@ -99,11 +99,7 @@ CASES = {
     "qr": (lambda a: linalg.qr(a[:, :2], "complete").Q.abs(), SQUARE.detach()),
     "cholesky": (lambda a: linalg.cholesky(a, upper=True), POSITIVE),
     "cholesky_inverse": (lambda a: a.cholesky_inverse(upper=True), POSITIVE.detach().triu()),
-    "cholesky_solve": (
-        lambda a, b: b.cholesky_solve(a),
-        POSITIVE.tril().detach().requires_grad_(),
-        SQUARE,
-    ),
+    "cholesky_solve": (lambda a: a.cholesky_solve(a.triu().expand(2, 3, 3), True), POSITIVE),
     "eigvalsh": (linalg.eigvalsh, SQUARE),
     "pinv": (lambda a: linalg.pinv(a, atol=a.new_ones(())), SQUARE.detach()),
 }

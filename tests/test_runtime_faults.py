@@ -155,6 +155,8 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_values_gradients_and_buffers_are_torchs(name):
+    if "with a keyword" in name and torch.__version__ < "2.10":
+        pytest.skip("torch itself refuses the keyword")
     assert_trains_alike(Around(FUNCTIONS[name]), torch.randn(4, 8, generator=torch.manual_seed(1)))
 
 

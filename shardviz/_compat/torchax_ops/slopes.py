@@ -4,7 +4,8 @@ Such points are common: a weight that starts at zero, a padded row, or DPO's fir
 """
 
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -42,6 +43,21 @@ def _root(x: Array) -> Array:
     return _flat_at(x == 0, jnp.sqrt, x)
 
 
+@cache
+def _first_takes_ties() -> bool:
+    """Whether clamp and fmax give a tie's gradient to their first argument, as on torch 2.13.
+
+    On 2.16 two tensors share it, and a number takes it. A new thread is free of all torch's modes.
+    """
+
+    def slope() -> float:
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return torch.autograd.grad(x.clamp(min=0), x)[0].item()
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(slope).result() == 1
+
+
 @stands_for(aten.abs.default)
 def _abs(x: Array) -> Array:
     return jnp.abs(x) if is_whole(x) else _held(x == 0, jnp.abs(x))
@@ -54,8 +70,13 @@ def _copysign(x: Array, sign: Any) -> Array:
 
 @stands_for(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
 def _clamp(x: Array, min: Any = None, max: Any = None) -> Array:
-    x = x if min is None else jnp.where((x < min) | (min != min), min, x)
-    return x if max is None else jnp.where((x > max) | (max != max), max, x)
+    if _first_takes_ties():
+        x = x if min is None else jnp.where((x < min) | (min != min), min, x)
+        return x if max is None else jnp.where((x > max) | (max != max), max, x)
+    for bound, bounded in ((min, jnp.maximum), (max, jnp.minimum)):
+        if bound is not None:
+            x = bounded(x if isinstance(bound, jax.Array) else _held(x == bound, x), bound)
+    return x
 
 
 @stands_for(aten.clamp_max.default, aten.clamp_max.Tensor)
@@ -261,5 +282,12 @@ def _running_extreme(run: Any, x: Array, dim: int) -> tuple[Array, Array]:
 
 stands_for(aten.cummax.default)(partial(_running_extreme, jax.lax.cummax))
 stands_for(aten.cummin.default)(partial(_running_extreme, jax.lax.cummin))
-stands_for(aten.fmax.default)(lambda x, y: jnp.where((x >= y) | (y != y), x, y))
-stands_for(aten.fmin.default)(lambda x, y: jnp.where((x <= y) | (y != y), x, y))
+
+
+def _either(is_first: Any, shared: Any, x: Array, y: Array) -> Array:
+    chosen = jnp.where(is_first(x, y) | (y != y), x, y)
+    return chosen if _first_takes_ties() else jnp.where(x == y, shared(x, y), chosen)
+
+
+stands_for(aten.fmax.default)(partial(_either, jnp.greater_equal, jnp.maximum))
+stands_for(aten.fmin.default)(partial(_either, jnp.less_equal, jnp.minimum))
