@@ -24,19 +24,23 @@ def _narrowed(tensor):
     return tensor.detach().resolve_conj().to(_NARROWED.get(tensor.dtype, tensor.dtype))
 
 
-def on_cpu(function, tensors):
+def differentiated(function, tensors):
     """The results, a weight for each that has a gradient, and the weighted sum's gradients."""
-    own = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in tensors]
-    results, generator = _several(function(*own)), torch.Generator().manual_seed(1)
+    results, generator = _several(function(*tensors)), torch.Generator().manual_seed(1)
     weights = {
         number: torch.randn(result.shape, generator=generator)
         for number, result in enumerate(results)
         if result.requires_grad
     }
-    sources = [tensor for tensor in own if tensor.requires_grad and weights]
+    sources = [tensor for tensor in tensors if tensor.requires_grad and weights]
     total = sum((results[number] * weight).real.sum() for number, weight in weights.items())
     grads = torch.autograd.grad(total, sources, materialize_grads=True) if sources else []
     return results, weights, grads
+
+
+def on_cpu(function, tensors):
+    copies = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in tensors]
+    return differentiated(function, copies)
 
 
 def on_jax(function, needs_gradient):

@@ -3,16 +3,17 @@
 `make ops` compares all of torch's ops, on many more samples.
 """
 
+import jax
 import pytest
 import torch
 from torch import linalg, special
 from torch.nn import functional as f
 
 import shardviz as sv
-from op_comparison import fault_of
+from op_comparison import differentiated, fault, fault_of, on_cpu
 from shardviz._compat.torchax_ops.table import STAND_INS
 from shardviz._compat.torchax_tensors import default_env
-from shardviz._place.torch_tensors import to_host
+from shardviz._place.torch_tensors import array_of, to_host
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated in favor of")
 
@@ -59,9 +60,9 @@ CASES = {
     "max": (lambda x: (*x.max(1), *x.min(1)), TIES),
     "cummax": (lambda x: (*x.cummax(-1), *x.cummin(0)), TIES),
     "fmax": (lambda x: (x.fmax(x.detach()), x.fmin(x.detach())), TIES),
-    "tensor": (lambda x: torch.tensor([1, 2.5], device=x.device), TIES),
-    "as_tensor": (lambda x: torch.as_tensor([1, 2.5], device=x.device), TIES),
-    "new_tensor": (lambda x: x.new_tensor([1, 2.5]), TIES),
+    "tensor": (lambda x: x[1, :2] * torch.tensor([1, 2.5], device=x.device), TIES),
+    "as_tensor": (lambda x: x[1, :2] * torch.as_tensor([1, 2.5], device=x.device), TIES),
+    "new_tensor": (lambda x: x[1, :2] * x.new_tensor([1, 2.5]), TIES),
     "full": (lambda x: torch.full((300,), 1.001, device=x.device) * x, NARROW),
     "window": (lambda x: x * torch.hann_window(9, device=x.device), KINKS),
     "sum": (lambda x: (x.sum(dtype=torch.float32), x.mean(1, dtype=torch.float32)), NARROW),
@@ -150,10 +151,10 @@ def test_torchax_still_needs_it(name, torchax_alone):
     if name in ("atan2", "ldexp", "antialias") and torch.__version__ < "2.13":
         pytest.skip("This fault came with a later torch or JAX.")
     try:
-        fault = fault_in(name)
+        found = fault_in(name)
     except Exception as error:
-        fault = repr(error)
-    assert fault
+        found = repr(error)
+    assert found
 
 
 def test_a_determinants_methods_do_not_end_the_process():
@@ -180,3 +181,27 @@ def test_a_lowering_of_the_users_own_comes_first(monkeypatch):
     monkeypatch.setattr(env, "_ops", dict(env._ops))
     env.override_op_definition(torch.ops.aten.abs, lambda x: x * 2)
     assert sv.interop.jax_jit(torch.abs)(-torch.ones(1)).jax() == -2
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_it_is_as_on_the_cpu_for_a_prepared_models_weights(name, is_inside):
+    """Split over two devices, in the model's program or op by op outside it."""
+    function, *tensors = CASES[name]
+
+    class Holder(torch.nn.ParameterList):
+        __call__ = torch.nn.Module.__call__
+
+        def forward(self):
+            return function(*self)
+
+    model = Holder(
+        [torch.nn.Parameter(each.detach().clone(), each.requires_grad) for each in tensors]
+    )
+    sv.Mesh({"data": 2}, lambda _, x: jax.P("data") if x.shape[0] % 2 == 0 else jax.P()).prepare(
+        model
+    )
+    found = differentiated((lambda *_: model()) if is_inside else function, model)
+    results, grads = jax.tree.map(array_of, (found[0], list(found[2])))
+    assert not fault((results, grads), on_cpu(function, tensors))

@@ -467,3 +467,26 @@ def test_torch_and_safetensors_still_look_past_the_device(prepare, monkeypatch, 
     monkeypatch.setattr(swa_utils, name := "_group_tensors_by_device_and_dtype", vars(utils)[name])
     with pytest.raises((RuntimeError, ZeroDivisionError)):
         exec(script, names | {"model": model})
+
+
+def test_a_model_may_return_torchs_named_results_and_distributions(prepare):
+    def forward(model, x):
+        y, kinds = model.layer(x), torch.distributions
+        return y.max(1), kinds.Categorical(logits=y), kinds.Independent(kinds.Normal(y, y.exp()), 1)
+
+    def script(prepare):
+        best, choice, normal = (model := prepare(Around(forward)))(X)
+        loss = best.values + choice.log_prob(best.indices) + choice.entropy() + normal.log_prob(X)
+        assert (choice.sample().shape, normal.rsample().shape) == ((8,), (8, 8))
+        return loss, *torch.autograd.grad(loss.sum(), model.layer.weight)
+
+    assert_alike(script, prepare)
+
+
+def test_another_object_with_results_says_what_to_do(prepare):
+    def forward(_, x):
+        (holder := type("Box", (), {})()).result = x * 2
+        return holder
+
+    with pytest.raises(TypeError, match=r"Box, which holds its results\. Use a dict"):
+        prepare(Around(forward))(X)

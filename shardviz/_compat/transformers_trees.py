@@ -1,4 +1,4 @@
-"""Makes transformers' outputs and caches JAX pytrees, each class when it is first met.
+"""Makes pytrees of transformers' outputs and caches, and torch's results, each when first met.
 
 transformers is never imported here: none of its objects can exist before the user imports it.
 """
@@ -13,7 +13,7 @@ import jax
 import torch
 from jax.tree_util import GetAttrKey
 
-_SETTINGS = (bool, int, float, str, type, torch.device, torch.dtype)
+_SETTINGS = (bool, int, float, str, type, torch.device, torch.dtype, torch.Size)
 
 
 def _derives_from(cls: type, module: str, *names: str) -> bool:
@@ -33,6 +33,10 @@ def register(cls: type) -> None:
         if _derives_from(cls, "utils.generic", "ModelOutput"):
             jax.tree_util.register_pytree_with_keys(cls, _split_output, partial(_join_output, cls))
         elif _derives_from(cls, "cache_utils", "Cache", *layers):
+            jax.tree_util.register_pytree_with_keys(cls, _split_cache, partial(_join_cache, cls))
+        elif cls.__module__ == "torch.return_types":
+            jax.tree_util.register_pytree_node(cls, lambda x: (tuple(x), None), lambda _, x: cls(x))
+        elif issubclass(cls, torch.distributions.Distribution):
             jax.tree_util.register_pytree_with_keys(cls, _split_cache, partial(_join_cache, cls))
 
 

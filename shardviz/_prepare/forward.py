@@ -5,7 +5,6 @@ import inspect
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,16 +13,17 @@ import torch
 
 from shardviz._compat import jax_internals
 from shardviz._compat.aten_ops import Args, Kwargs
-from shardviz._compat.torch_subclasses import keeps_graph, past_subclasses
+from shardviz._compat.torch_subclasses import past_subclasses
 from shardviz._compat.torchax_hooks import LeftToTorch
 from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._compat.transformers_trees import is_cache
 from shardviz._place import arrays as placing
 from shardviz._place.torch_tensors import to_host
-from shardviz._prepare import blocks, decoding, graph, host_effects, programs
+from shardviz._prepare import blocks, decoding, host_effects, programs
+from shardviz._prepare.calls import NO_SEED, Call, as_residents, outcome_of
 from shardviz._prepare.placement import Placer, example_count
 from shardviz._prepare.programs import Programs
-from shardviz._prepare.tensors import IS_INNER, IS_ONE, Resident
+from shardviz._prepare.tensors import Resident
 from shardviz._prepare.weights import Held, Weights
 from shardviz._records.errors import warn
 from shardviz._records.types import Tree
@@ -38,16 +38,6 @@ from shardviz._runtime.side_effects import run_pure
 
 _is_inside: ContextVar[bool] = ContextVar("inside a prepared module", default=False)
 _MANY_PROGRAMS = 20
-_NO_SEED = np.uint32(0)
-
-
-@dataclass
-class _Call:
-    """What is known of the calls that have the same settings and arguments."""
-
-    programs: Programs
-    constants: HostTensors
-    is_random: bool | None = None
 
 
 class PreparedForward:
@@ -58,7 +48,7 @@ class PreparedForward:
         self._own: Any = own._own if isinstance(own, PreparedForward) else own
         self._module, self._root, self.placement, self.remat = module, root, placement, remat
         self._weights = Weights(module, root, placement)
-        self._calls: dict[Hashable, _Call] = {}
+        self._calls: dict[Hashable, Call] = {}
         self._compilations = itertools.count(1)
 
     @property
@@ -136,12 +126,12 @@ class PreparedForward:
             shardings = [*held.gradient_shardings, *(x.sharding for x in arrays[len(weights) :])]
             pure = self._pure(held, structure, key, bool(wanted))
             new = Programs(pure, {number: shardings[number] for number in wanted}, donations)
-            self._calls.setdefault(key, _Call(new, HostTensors()))
+            self._calls.setdefault(key, Call(new, HostTensors()))
             before = flags(self._module)
         call = self._calls[key]
-        (result, writes), pullback = _outcome(call, arrays, bool(wanted))
+        (result, writes), pullback = outcome_of(call, arrays, bool(wanted))
         call.constants.require_no_gradient()
-        inner = call.programs.inner_results(arrays, _NO_SEED) if wanted else []
+        inner = call.programs.inner_results(arrays, NO_SEED) if wanted else []
         if before is not None and flags(self._module) == before:
             self._weights.accept_changes()
         if before is not None and wanted and writes:
@@ -152,14 +142,14 @@ class PreparedForward:
         slots = [*held.tensors, *flatten(given)[0]] if writes else []
         for number, array in writes.items():
             _write(slots[number], array)
-        result = _as_residents(result, pullback, [tensors[number] for number in wanted], inner)
+        result = as_residents(result, pullback, [tensors[number] for number in wanted], inner)
         return _with_the_callers_caches(revealed(result), (args, kwargs))
 
     def _require_no_lost_gradient(self, compiled: Programs, arrays: Any, held: Held) -> None:
         # torch too lets a parameter be written only past its gradient, as through `.data`.
         pairs = enumerate(zip(held.names, held.tensors, strict=True))
         own = {n: name for n, (name, t) in pairs if not isinstance(t, torch.nn.Parameter)}
-        stored = {own.get(n) for n in compiled.differentiable_writes(arrays, _NO_SEED)}
+        stored = {own.get(n) for n in compiled.differentiable_writes(arrays, NO_SEED)}
         # Pruning and weight norm store a weight too, but make it anew on every call.
         derived = (name.rpartition("_")[0] for name in held.names if name.endswith(("_orig", "_v")))
         if lost := stored - {None, *derived}:
@@ -199,64 +189,6 @@ def _needing_gradients(values: list[Any]) -> tuple[int, ...]:
 def _takes_use_cache(module: torch.nn.Module) -> bool:
     base = getattr(module, "get_base_model", lambda: module)()  # PEFT passes its keywords on
     return "use_cache" in inspect.signature(base.forward).parameters
-
-
-def _outcome(call: _Call, arrays: list[jax.Array], is_differentiated: bool) -> tuple[Tree, Any]:
-    """A model that draws nothing leaves torch's generator alone, as it would on the CPU."""
-    state = torch.get_rng_state() if call.is_random is None else None
-    seed = _NO_SEED if call.is_random is False else np.uint32(torch.randint(2**32, ()).item())
-    if is_differentiated:
-        outcome, pullback = _differentiated(call.programs, arrays, seed)
-    else:
-        outcome, pullback = call.programs.plain(arrays, seed), None
-    if state is not None and not call.is_random:
-        call.is_random = False
-        torch.set_rng_state(state)
-    return outcome, pullback
-
-
-def _as_residents(
-    result: Tree, pullback: Any, sources: list[torch.Tensor], inner: list[bool]
-) -> Tree:
-    outputs, structure = jax.tree.flatten(result)
-    residents: list[Any] = list(map(Resident.of, outputs))
-    if sources and (floats := [i for i, x in enumerate(outputs) if programs.is_float(x)]):
-        recorded = graph.record(Resident.of, [residents[i] for i in floats], pullback, sources)
-        for number, tensor in zip(floats, recorded, strict=True):
-            residents[number] = tensor
-            if inner[number]:
-                setattr(tensor, IS_INNER, True)
-    return jax.tree.unflatten(structure, residents)
-
-
-def _differentiated(compiled: Programs, arrays: list[jax.Array], seed: Any) -> tuple[Tree, Any]:
-    """The outcome, and its pullback."""
-
-    def intact() -> list[jax.Array]:
-        graph.require_unchanged(arrays)
-        return arrays
-
-    if not compiled.has_loss(arrays, seed):
-        outcome, saved = compiled.forward(arrays, seed)
-        return outcome, lambda grads: compiled.backward(saved, intact(), graph.cotangents(grads))
-    outcome, found = compiled.with_gradients(arrays, seed)
-
-    def pullback(grads: Any) -> Any:
-        first, *others = graph.cotangents(grads)
-        if first is None or any(other is not None for other in others):
-            compiled.expects_loss = False  # the script differentiates more than the loss
-            found.clear()
-            return compiled.backward(compiled.forward(intact(), seed)[1], arrays, [first, *others])
-        if not found:
-            found.extend(compiled.with_gradients(intact(), seed)[1])
-        own = found.copy()
-        if not keeps_graph():
-            found.clear()
-        if vars(grads[0]).get(IS_ONE) is first and not found:
-            return own
-        return (programs.scaled if found else programs.scaled_in_place)(own, first)
-
-    return outcome, pullback
 
 
 def _write(target: Any, new: Any) -> None:

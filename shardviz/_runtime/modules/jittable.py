@@ -16,6 +16,7 @@ from shardviz._records.types import Tree
 from shardviz._runtime import static_values
 from shardviz._runtime.crossing import flatten, jax_view, stops_at_caches, torch_view
 from shardviz._runtime.environment import running_torch
+from shardviz._runtime.inplace.layouts import is_traced
 from shardviz._runtime.jit import jit
 from shardviz._runtime.modules.settings import flags, settings
 from shardviz._runtime.modules.state import LENDING, State, Tensors
@@ -253,10 +254,13 @@ def revealed(tree: Tree) -> Tree:
 def _is_dynamic(value: object) -> bool:
     if isinstance(value, torch.Tensor | jax.Array | np.ndarray) or is_cache(value):
         return True
-    if not static_values.is_hashable(value):
+    parts = () if callable(value) else getattr(value, "__dict__", {}).values()
+    hides_result = any(is_on_jax(part) and is_traced(part.jax()) for part in parts)
+    if hides_result or not static_values.is_hashable(value):
+        fault = "holds its results" if hides_result else "is neither a tensor nor hashable"
         raise TypeError(
-            f"A compiled method can't take or return a {type(value).__name__}, which is neither a "
-            "tensor nor hashable. Use a dict, or register its class with jax.tree_util."
+            f"A compiled method can't take or return a {type(value).__name__}, which {fault}. "
+            "Use a dict, or register its class with jax.tree_util."
         )
     return False
 
