@@ -18,7 +18,7 @@ NO_SEED = np.uint32(0)
 
 
 @dataclass
-class Call:
+class CompiledCall:
     """What is known of the calls that have the same settings and arguments."""
 
     programs: Programs
@@ -26,7 +26,9 @@ class Call:
     is_random: bool | None = None
 
 
-def outcome_of(call: Call, arrays: list[jax.Array], is_differentiated: bool) -> tuple[Tree, Any]:
+def outcome_of(
+    call: CompiledCall, arrays: list[jax.Array], is_differentiated: bool
+) -> tuple[Tree, Any]:
     """A model that draws nothing leaves torch's generator alone, as it would on the CPU."""
     state = torch.get_rng_state() if call.is_random is None else None
     seed = NO_SEED if call.is_random is False else np.uint32(torch.randint(2**32, ()).item())

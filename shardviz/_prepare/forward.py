@@ -20,7 +20,7 @@ from shardviz._compat.transformers_trees import is_cache
 from shardviz._place import arrays as placing
 from shardviz._place.torch_tensors import to_host
 from shardviz._prepare import blocks, decoding, host_effects, programs
-from shardviz._prepare.calls import NO_SEED, Call, as_residents, outcome_of
+from shardviz._prepare.calls import NO_SEED, CompiledCall, as_residents, outcome_of
 from shardviz._prepare.placement import Placer, example_count
 from shardviz._prepare.programs import Programs
 from shardviz._prepare.tensors import Resident
@@ -48,7 +48,7 @@ class PreparedForward:
         self._own: Any = own._own if isinstance(own, PreparedForward) else own
         self._module, self._root, self.placement, self.remat = module, root, placement, remat
         self._weights = Weights(module, root, placement)
-        self._calls: dict[Hashable, Call] = {}
+        self._calls: dict[Hashable, CompiledCall] = {}
         self._compilations = itertools.count(1)
 
     @property
@@ -126,7 +126,7 @@ class PreparedForward:
             shardings = [*held.gradient_shardings, *(x.sharding for x in arrays[len(weights) :])]
             pure = self._pure(held, structure, key, bool(wanted))
             new = Programs(pure, {number: shardings[number] for number in wanted}, donations)
-            self._calls.setdefault(key, Call(new, HostTensors()))
+            self._calls.setdefault(key, CompiledCall(new, HostTensors()))
             before = flags(self._module)
         call = self._calls[key]
         (result, writes), pullback = outcome_of(call, arrays, bool(wanted))
