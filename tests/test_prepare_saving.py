@@ -1,5 +1,6 @@
 """A prepared model is saved and resumed, also from two processes."""
 
+import gc
 import io
 import socket
 import subprocess
@@ -7,11 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers as hf
 
 import shardviz as sv
 from scripts import assert_same_state, made, text, train
+from shardviz._prepare import host_copies
 from support import clean_environment, llama, python_command, sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -45,18 +48,54 @@ def test_saving_and_resuming_on_another_mesh(mesh, tmp_path, name):
     np.testing.assert_allclose(train(resumed, its_optimizer, text, range(1, 3)), losses, rtol=1e-4)
 
 
-def test_a_save_holds_one_file_at_a_time_and_fails_whole(mesh, tmp_path, monkeypatch):
-    from shardviz._prepare import tensors
+@pytest.mark.parametrize("name", ["llama", "mixtral", sweep("t5")])
+def test_the_files_are_those_of_the_cpu(mesh, tmp_path, name):
+    for side, model in {"cpu": made(name), "mesh": mesh.prepare(made(name))}.items():
+        state = model.state_dict(keep_vars=True)
+        model.save_pretrained(tmp_path / side, state_dict=state, max_shard_size="30KB")
+    expected, found = (
+        {p.name: p.read_bytes() for p in (tmp_path / side).iterdir()} for side in ("cpu", "mesh")
+    )
+    assert found == expected
 
-    model, theirs, held = mesh.prepare(llama()), hf.modeling_utils.safe_save_file, []
+
+def test_a_view_lies_in_its_bases_memory(mesh):
+    def seen(weight):
+        views = weight.detach(), weight.view(-1)[-1], weight[3:], weight.T[2], weight[5].clone()
+        is_shared = [
+            v.untyped_storage().data_ptr() == weight.untyped_storage().data_ptr() for v in views
+        ]
+        starts = [view.data_ptr() - weight.data_ptr() for view in views[:-1]]
+        return is_shared, starts, safetensors.torch.save({"a": weight[:3], "b": weight[3:]})
+
+    model = llama()
+    expected = seen(model.lm_head.weight.data)
+    assert seen(mesh.prepare(model).lm_head.weight.data) == expected
+
+
+def test_a_step_frees_a_weights_copy_on_the_host(mesh):
+    model = torch.nn.Linear(8, 8)
+    model, optimizer = mesh.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    model.weight.data_ptr()
+    _, storage = host_copies._copies[id(model.weight.jax())]
+    model(torch.ones(2, 8)).sum().backward()
+    assert storage() is not None
+    optimizer.step()
+    assert storage() is None
+
+
+@pytest.mark.parametrize("name", ["llama", sweep("mixtral")])
+def test_a_save_holds_one_file_at_a_time_and_fails_whole(mesh, tmp_path, monkeypatch, name):
+    gc.collect()  # other tests' models
+    model, theirs, held = mesh.prepare(made(name)), hf.modeling_utils.safe_save_file, []
     model.save_pretrained(tmp_path)
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
 
-    def saving(part, name, **options):
+    def saving(part, path, **options):
         if len(held) == fails_at:
             raise OSError("No space left on device")
-        theirs(part, name, **options)
-        on_host = (storage() for _, storage in list(tensors._host_copies.values()))
+        theirs(part, path, **options)
+        on_host = (storage() for _, storage in list(host_copies._copies.values()))
         held.append(
             sum(s.nbytes() for s in on_host if s is not None) / sum(t.nbytes for t in part.values())
         )
@@ -88,8 +127,13 @@ def test_two_processes(tmp_path):
         mesh = sv.Mesh({"data": 2, "model": 2}, sv.ParallelSharder(fsdp="data", tensor="model"))
         losses = train(*mesh.prepare(model, adam(model)), text)
         np.testing.assert_allclose(losses, train(expected, adam(expected), text), rtol=1e-3)
+        kept = model.model.layers[0].mlp.up_proj.weight.detach()
+        kept.data_ptr()
+        if jax.process_index():  # so that only one process still has this copy on the host
+            del kept
         model.save_pretrained(sys.argv[3])
         assert_same_state(type(model).from_pretrained(sys.argv[3]), expected, atol=2e-4)
+        assert b"lm_head" not in open(f"{sys.argv[3]}/model.safetensors", "rb").read()
     """
     with socket.socket() as free:
         free.bind(("localhost", 0))

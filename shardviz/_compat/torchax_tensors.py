@@ -118,6 +118,7 @@ def stored(tensor: JaxTensor) -> jax.Array:
 
 def store(tensor: JaxTensor, array: jax.Array) -> None:
     vars(tensor)["_elem"] = array
+    vars(tensor).pop(HOST_COPY, None)
 
 
 def restate(tensor: JaxTensor, array: jax.Array, geometry: torch.Tensor) -> None:

@@ -37,11 +37,16 @@ def array_of(tensor: torch.Tensor) -> Array:
         return bits.numpy().view(jax_dtype(host.dtype))
 
 
+def is_on_other_processes(array: Array) -> bool:
+    """Whether this process lacks some of its values."""
+    return isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    )
+
+
 def to_host(array: jax.Array) -> torch.Tensor:
     """A copy as a CPU tensor. With several processes, all must ask for it."""
-    if isinstance(array, jax.Array) and not (
-        array.is_fully_addressable or array.is_fully_replicated
-    ):
+    if is_on_other_processes(array):
         array = multihost_utils.process_allgather(array, tiled=True)
     with plain_torch():
         bits = torch.from_numpy(np.array(array, order="C").reshape(-1).view(np.uint8))

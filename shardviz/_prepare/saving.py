@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import torch
 from jax.experimental import multihost_utils
 
 _WEIGHTS = re.compile(r"(.+?)(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
+@torch.no_grad()  # a view that needs a gradient is a copy, and would hide a tie
 def save(theirs: Callable[..., Any], /, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     folder = Path(save_directory)
     if kwargs.get("push_to_hub") or folder.is_file():  # the folder's name is then the repository's

@@ -1,8 +1,7 @@
 """The tensors of a prepared model, and all that is computed from them."""
 
-import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +9,10 @@ import torch
 
 from shardviz._compat import torch_disguise, torchax_state, torchax_tensors
 from shardviz._compat.aten_ops import Args, Kwargs
-from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torch_subclasses import past_subclasses
 from shardviz._compat.torchax_tensors import HOST_COPY, default_env, is_on_jax
 from shardviz._place.torch_tensors import array_of, to_host
-from shardviz._prepare import eager
+from shardviz._prepare import eager, host_copies
 from shardviz._runtime.environment import keep_sharding
 from shardviz._runtime.inplace import aliases, layouts, methods
 
@@ -40,20 +38,6 @@ _READ_ON_HOST = {
 }
 _aten = torch.ops.aten
 _add = jax.jit(jnp.add)
-_host_copies: dict[int, tuple[Any, Any]] = {}
-
-
-class _Storage(NamedTuple):
-    """Enough of one to tell which tensors are tied. It points at no memory."""
-
-    identity: int
-    size: int
-
-    def data_ptr(self) -> int:
-        return self.identity
-
-    def nbytes(self) -> int:
-        return self.size
 
 
 def _mended(name: str) -> Callable[..., Any]:
@@ -138,33 +122,23 @@ class Resident(torchax_tensors.watched_class(aliases.refresh, aliases.unlink)): 
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As a CPU tensor, which opens without shardviz."""
-        host = self._on_host().requires_grad_(self.requires_grad)
+        host = host_copies.of(self.jax()).requires_grad_(self.requires_grad)
         is_parameter = isinstance(self, torch.nn.Parameter)
         return (
             torch.nn.Parameter(host, self.requires_grad) if is_parameter else host
         ).__reduce_ex__(protocol)
 
-    def _on_host(self) -> torch.Tensor:
-        """A copy. Those of one array share their memory for as long as any lives."""
-        array = self.jax()
-        source, memory = _host_copies.get(id(array), (lambda: None,) * 2)
-        with plain_torch():
-            if source() is array and (storage := memory()) is not None:
-                return torch.empty(0, dtype=self.dtype).set_(storage).view(self.shape)
-            host, key = to_host(array), id(array)
-            forgetting = weakref.ref(array, lambda _: _host_copies.pop(key, None))
-            _host_copies[key] = forgetting, weakref.ref(host.untyped_storage())
-            return host
-
     def data_ptr(self) -> int:
         """That of a copy on the host, which is how safetensors reads a tensor."""
-        setattr(self, HOST_COPY, host := self._on_host())
-        address = torch_disguise.Address(host.data_ptr())
-        address.storage = self.untyped_storage().data_ptr()
+        array, start = host_copies.lies_in(self)
+        setattr(self, HOST_COPY, host := host_copies.of(array))
+        address = torch_disguise.Address(host.data_ptr() + start)
+        address.storage = id(array) + start
         return address
 
     def untyped_storage(self) -> Any:
-        return _Storage(id(self.jax()), self.jax().nbytes)
+        array, _ = host_copies.lies_in(self)
+        return host_copies.Storage(id(array), array.nbytes)
 
     def __repr__(self) -> str:
         array = self.jax()

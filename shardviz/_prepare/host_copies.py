@@ -1,0 +1,66 @@
+"""The memory that a tensor on the mesh shows to what saves it: a copy of its array on the host."""
+
+import weakref
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+from jax.experimental import multihost_utils
+
+from shardviz._compat.torch_modes import plain_torch
+from shardviz._compat.torchax_tensors import JaxTensor
+from shardviz._place.torch_tensors import is_on_other_processes, to_host
+from shardviz._runtime.inplace import aliases
+
+_copies: dict[int, tuple[Any, Any]] = {}
+
+
+class Storage(NamedTuple):
+    """Enough of one to tell which tensors are tied. It points at no memory."""
+
+    identity: int
+    size: int
+
+    def data_ptr(self) -> int:
+        return self.identity
+
+    def nbytes(self) -> int:
+        return self.size
+
+
+def lies_in(tensor: JaxTensor) -> tuple[jax.Array, int]:
+    """The array that stands for its storage, and the byte at which it begins there.
+
+    Savers tell ties from the addresses of a tensor's first and last elements, so a view's address
+    must lie in its base's copy.
+    """
+    if aliases.is_view(tensor) and isinstance(
+        (link := aliases.link_of(tensor)).memory, aliases.Memory
+    ):
+        return link.memory.array, link.window.offset * tensor.dtype.itemsize
+    return tensor.jax(), 0
+
+
+def of(array: jax.Array) -> torch.Tensor:
+    """Those of one array share their memory for as long as any lives."""
+    key = id(array)
+    source, memory = _copies.get(key, (lambda: None,) * 2)
+    storage: Any = memory() if source() is array else None
+    with plain_torch():
+        if _any_process_lacks(array, has_copy=storage is not None):
+            fresh = to_host(array).untyped_storage()
+            storage = fresh if storage is None else storage
+            _copies[key] = (
+                weakref.ref(array, lambda _: _copies.pop(key, None)),
+                weakref.ref(storage),
+            )
+        dtype = getattr(torch, array.dtype.name)
+        return torch.empty(0, dtype=dtype).set_(storage).view(array.shape)
+
+
+def _any_process_lacks(array: jax.Array, has_copy: bool) -> bool:
+    """Every process must join a gather, also one whose garbage collector has left it a copy."""
+    if is_on_other_processes(array):
+        return not multihost_utils.process_allgather(np.array(has_copy)).all()
+    return not has_copy
