@@ -183,10 +183,33 @@ def test_hsdp_a_pipelines_stage_and_flattened_dimensions():
 
 
 def test_a_partial_is_a_sum_still_to_be_taken(grid):
-    layout = sv.layout(DTensor.from_local(torch.ones(4, 4), grid, [Shard(0), Partial("avg")]))
+    layout = sv.layout(DTensor.from_local(torch.ones(4, 4), grid, [Shard(0), Partial()]))
     assert layout["tensor"].placement.unreduced == ("tp",)
-    for phrase in ("Σ 0–3", "to be added over tp", "reduced by avg"):
+    for phrase in ("Σ 0–3", "to be added over tp"):
         assert phrase in str(layout)
+
+
+def test_a_diff_tells_partials_apart_by_their_op_and_their_ranks(tmp_path):
+    kinds = Replicate(), Partial(), Partial("max"), Partial("avg")
+    with as_rank(0, 4):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))
+        cases = [[kind, Replicate()] for kind in kinds] + [[Replicate(), k] for k in kinds[1:]]
+        tensors = [DTensor.from_local(torch.ones(4), mesh, case) for case in cases]
+        split = distribute_tensor(torch.ones(8, 4), mesh, [Shard(0), Replicate()])
+        tensors += [torch.linalg.vector_norm(split, order, dim=0) for order in (2, 3)]
+        layouts = [sv.layout({"x": tensor}) for tensor in tensors]
+        flat = DTensor.from_local(torch.ones(4), mesh._flatten("both"), [Partial("max")])
+        both = DTensor.from_local(torch.ones(4), mesh, [Partial("max")] * 2)
+        assert not sv.diff({"x": flat}, {"x": both})
+    for i, before in enumerate(layouts):
+        assert [bool(sv.diff(before, after)) for after in layouts] == [
+            j != i for j in range(len(layouts))
+        ]
+        before.save(tmp_path / "saved.json")
+        assert sv.load(tmp_path / "saved.json") == before
+    assert layouts[2]["x"].placement.code == '[Partial("max"), Replicate()]'
+    assert "to be reduced by max over a" in str(layouts[2])
+    assert "to be reduced by 3-norm over a" in str(layouts[-1])
 
 
 def test_a_layer_left_out_of_the_plan(grid):

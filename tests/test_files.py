@@ -188,6 +188,7 @@ def test_version_2_keeps_a_job_and_strided_ranks():
     assert [(tile.index, tile.devices) for tile in ranks["w"].tiles()] == [
         (((2 * n, 2 * n + 2),), (n % 2,)) for n in range(4)
     ]
+    assert ranks["most"].placement.code == '[Partial("max")]'
 
 
 def test_version_2_keeps_what_fsdp_left_out():

@@ -19,6 +19,7 @@ class Part(NamedTuple):
     factor: int = 1
     """Into how many parts that dimension is taken to be split already."""
     reduction: str = ""
+    """Of a Partial, such as "sum" or "2-norm"."""
 
 
 def is_dtensor(value: object) -> TypeGuard[Any]:
@@ -43,7 +44,7 @@ def parts_of(tensor: Any) -> tuple[Part, ...] | None:
         if type(each).__name__ in ("Shard", "_StridedShard"):
             parts.append(Part(each.dim % tensor.ndim, int(getattr(each, "split_factor", 1))))
         elif type(each).__name__ == "_NormPartial":  # whose reduce_op says "sum"
-            parts.append(Part(reduction="a norm"))
+            parts.append(Part(reduction=f"{float(each.norm_type):g}-norm"))
         elif each.is_partial() or each.is_replicate():
             parts.append(Part(reduction=str(each.reduce_op) if each.is_partial() else ""))
         else:

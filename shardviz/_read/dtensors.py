@@ -15,7 +15,7 @@ from shardviz._compat import torch_distributed
 from shardviz._compat.torch_distributed import is_dtensor, local_tensor
 from shardviz._read import rank_meshes
 from shardviz._records import words
-from shardviz._records.placement import RANK, UNKNOWN, DeviceMesh, Placement
+from shardviz._records.placement import RANK, SUM, UNKNOWN, DeviceMesh, Placement
 from shardviz._records.tensor import MAX_PIECES, Runs, TensorLayout
 
 Pieces = list[range]
@@ -47,18 +47,18 @@ def read_dtensor(tensor: Any, blank: TensorLayout) -> TensorLayout:
         )
         return replace(blank, note=f"a DTensor whose part on this rank is {shapes}")
     is_offloaded = local.device.type == "cpu" and tensor.device_mesh.device_type != "cpu"
+    pending = {
+        a: part.reduction for a, part in by_axis.items() if part.reduction and own.sizes[a] > 1
+    }
     placement = Placement(
         rank_meshes.with_siblings(own, world),
         tuple(dim.axes for dim in dims),
         "unpinned_host" if is_offloaded else "device",
-        tuple(axis for axis, part in by_axis.items() if part.reduction and own.sizes[axis] > 1),
+        tuple(pending),
+        () if {*pending.values()} <= {SUM} else tuple(pending.values()),
     )
     is_strided = any(dim.is_strided for dim in dims)
     notes = ["strided: a rank holds several pieces"] * is_strided + ["no data yet"] * local.is_meta
-    notes += (
-        f"(reduced by {op}, in place of the sum)"
-        for op in sorted({p.reduction for p in parts} - {"", "sum"})
-    )
     return replace(
         blank,
         placement=rank_meshes.expressed_on(placement, world),

@@ -66,7 +66,14 @@ def expressed_on(placement: Placement, target: DeviceMesh) -> Placement:
         return tuple(name for axis in axes for name in names[axis])
 
     spec = tuple(map(renamed, placement.spec))
-    return replace(placement, mesh=target, spec=spec, unreduced=renamed(placement.unreduced))
+    ops = zip(placement.unreduced, placement.reductions, strict=False)
+    return replace(
+        placement,
+        mesh=target,
+        spec=spec,
+        unreduced=renamed(placement.unreduced),
+        reductions=tuple(op for axis, op in ops for _ in names[axis]),
+    )
 
 
 @lru_cache(maxsize=64)

@@ -107,6 +107,7 @@ def _check(snapshot: Snapshot, meshes: list[DeviceMesh], placements: list[Placem
             valid = len(set(used) & placement.mesh.sizes.keys()) == len(used)
         else:
             valid = not placement.spec and not used and placement.memory in OFF_DEVICE
+        valid &= len(placement.reductions) in (0, len(placement.unreduced))
         _require(valid, f"placements[{i}] doesn't fit its mesh")
     _require(not snapshot.chip or snapshot.chip.memory > 0, "its chip has no memory")
     _require(not snapshot.estimate or bool(snapshot.meshes), "its estimate has no mesh")

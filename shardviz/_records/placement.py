@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ Spec = tuple[tuple[str, ...], ...]
 
 RANK = "rank"
 """The platform of torch.distributed's processes, whatever devices they drive."""
+SUM = "sum"
 
 
 def platform_name(platform: str) -> str:
@@ -53,6 +55,12 @@ def spec_code(spec: Spec) -> str:
         return f"({quoted})" if len(axes) > 1 else quoted or "None"
 
     return f"P({', '.join(map(entry, spec)) if any(spec) else ''})"
+
+
+def _partial_code(op: str) -> str:
+    if op.endswith("-norm"):
+        return f"_NormPartial({op.removesuffix('-norm')})"
+    return "Partial()" if op == SUM else f"Partial({json.dumps(op)})"
 
 
 @dataclass(frozen=True)
@@ -108,6 +116,12 @@ class DeviceMesh:
     def id_array(self) -> NDArray[np.int64]:
         return np.array(self.ids, dtype=np.int64).reshape(tuple(self.sizes.values()))
 
+    def groups(self, axes: Iterable[str]) -> bytes:
+        """Equal for two meshes on which these axes join the same devices."""
+        dims = tuple(map(list(self.sizes).index, axes))
+        firsts = np.broadcast_to(self.id_array.min(dims, keepdims=True), self.id_array.shape)
+        return firsts.ravel()[np.argsort(self.id_array.ravel())].tobytes()
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -119,6 +133,8 @@ class Placement:
     """With a mesh, "device" or a kind of host memory. Without one, a key of OFF_DEVICE."""
     unreduced: tuple[str, ...] = ()
     """The axes along which devices hold terms of a sum that is still to be taken, not copies."""
+    reductions: tuple[str, ...] = ()
+    """For each of those axes, an op such as "max" or "2-norm". Empty if all are sums."""
 
     @classmethod
     def of_holders(
@@ -134,7 +150,7 @@ class Placement:
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.mesh, self.spec, self.memory, self.unreduced))
+        return hash((self.mesh, self.spec, self.memory, self.unreduced, self.reductions))
 
     def __hash__(self) -> int:
         return self._hash
@@ -173,11 +189,28 @@ class Placement:
         return np.sort(self.mesh.id_array.transpose(order).reshape(*self.splits, self.copies))
 
     @cached_property
+    def pending(self) -> dict[str, tuple[str, ...]]:
+        """The unreduced axes, by the op that is still to be taken over them."""
+        ops = dict(zip_longest(self.unreduced, self.reductions, fillvalue=SUM))
+        return {op: tuple(axis for axis in ops if ops[axis] == op) for op in ops.values()}
+
+    @property
+    def pending_text(self) -> str:
+        return " and ".join(
+            f"{'summed' if op == SUM else f'reduced by {op}'} over {'·'.join(axes)}"
+            for op, axes in self.pending.items()
+        )
+
+    @cached_property
     def location(self) -> tuple[object, ...]:
         """Equal for two placements that put the same data on the same devices."""
         if self.mesh is None:
             return (self.memory,)
-        terms = self.mesh.parts(self.unreduced)
+        terms = tuple(
+            (op, self.mesh.groups(axes))
+            for op, axes in self.pending.items()
+            if self.mesh.parts(axes) > 1
+        )
         return (self.memory, self.mesh.platform, self.splits, self.holders.tobytes(), terms)
 
     def lies_as(self, other: Placement) -> bool:
@@ -191,7 +224,8 @@ class Placement:
         """As its framework writes it: a PartitionSpec, or a DTensor's placements."""
         if self.mesh is None or self.mesh.platform != RANK:
             return spec_code(self.spec)
-        order, placed = list(self.mesh.sizes), dict.fromkeys(self.unreduced, "Partial()")
+        order = list(self.mesh.sizes)
+        placed = {axis: _partial_code(op) for op, axes in self.pending.items() for axis in axes}
         for dim, axes in enumerate(self.spec):
             for number, axis in enumerate(axes):
                 factor = self.mesh.parts(
@@ -210,7 +244,7 @@ class Placement:
             where = f"{self.code} on {self.mesh}"
         else:
             where = f"{' × '.join(map(str, self.splits)) or 1} tiles on {self.mesh}"
-        where += f", to be summed over {'·'.join(self.unreduced)}" if self.unreduced else ""
+        where += f", to be {self.pending_text}" if self.unreduced else ""
         return where if self.memory == "device" else f"{where}, in {self.memory} memory"
 
 

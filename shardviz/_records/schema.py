@@ -32,6 +32,7 @@ class SavedPlacement(TypedDict, total=False):
     spec: tuple[tuple[str, ...], ...]
     memory: str
     unreduced: tuple[str, ...]  # since version 2
+    reductions: tuple[str, ...]  # since version 2
 
 
 class SavedHeads(TypedDict):
@@ -131,6 +132,7 @@ def to_saved(snapshot: Snapshot) -> Mapping[str, Any]:
                 spec=(p.spec, ()),
                 memory=(p.memory, "device"),
                 unreduced=(p.unreduced, ()),
+                reductions=(p.reductions, ()),
             )
             for p in placements
         ],
@@ -190,6 +192,7 @@ def placement_from(saved: SavedPlacement, meshes: list[DeviceMesh]) -> Placement
         spec=saved.get("spec", ()),
         memory=saved.get("memory", "device"),
         unreduced=saved.get("unreduced", ()),
+        reductions=saved.get("reductions", ()),
     )
 
 

@@ -224,7 +224,10 @@ def _device_share(each: Fold[TensorLayout]) -> int:
 
 
 def _terms(tensor: TensorLayout) -> str:
-    axes = tensor.placement.unreduced
+    placement = tensor.placement
+    if placement.reductions:
+        return f"partial values, to be {placement.pending_text}"
+    axes = placement.unreduced
     return f"partial sums, to be added over {'·'.join(axes)}" if axes else ""
 
 
@@ -259,7 +262,8 @@ def tensor_facts(tensor: TensorLayout) -> Stack:
         lines = [Line.of(str(placement)), Line.of(whole)]
     else:
         stored = "once" if tensor.copies == 1 else f"{tensor.copies:,} times"
-        stored += ", as terms of a sum" * bool(placement.unreduced)
+        if placement.unreduced:
+            stored += ", as partial values" if placement.reductions else ", as terms of a sum"
         even = tensor.shard_nbytes * len(mesh) == tensor.nbytes * tensor.copies
         shard = f"{words.shape(tensor.shard_shape)}, {words.size(tensor.shard_nbytes)}"
         lines = [
