@@ -166,7 +166,8 @@ class PreparedForward:
             lent = dict(zip(names, weights, strict=True))
             with LENDING, State(self._module).substituted(lent, runs_hooks=False):
                 args, kwargs = revealed(given)
-                with self._calls[key].constants.watching(), host_effects.noticed(self._module):
+                noticing = host_effects.noticed(self._module, self._weights.around)
+                with self._calls[key].constants.watching(), noticing:
                     return hidden(self._traced(args, kwargs, is_differentiated))
 
         def forward(arrays: list[jax.Array], seed: jax.Array) -> tuple[Tree, Tree]:

@@ -27,8 +27,7 @@ def _never_drops_layers(model: torch.nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def noticed(model: torch.nn.Module) -> Iterator[None]:
-    around = Surroundings(model)
+def noticed(model: torch.nn.Module, around: Surroundings) -> Iterator[None]:
     before, numbers = _states(), around.numbers()
     yield
     pairs = zip(numbers, around.numbers(), strict=True)

@@ -1,7 +1,7 @@
 """A module's tensors and settings, read anew only when something in it has changed."""
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from itertools import chain
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ class Weights:
         self._module, self._root, self._placement = module, root, placement
         self._tables: list[dict[Any, Any]] = []
         self._lists: list[list[Any]] = []
-        self._around: Callable[[], list[Any]] = list
+        self.around = Surroundings(torch.nn.Module())
         self._seen: list[Any] = [None]
         self._versions: dict[Hashable, int] = {}
         self._held = Held([], [], [], [], 0)
@@ -55,7 +55,7 @@ class Weights:
 
     def _values(self) -> list[Any]:
         own = chain.from_iterable(map(dict.values, self._tables))
-        return [*own, *chain(*self._lists), *self._around()]
+        return [*own, *chain(*self._lists), *self.around.values()]
 
     def _read(self, version: int | None = None) -> None:
         found = self._placement.settle(self._root)
@@ -65,9 +65,8 @@ class Weights:
         tensors: list[Any] = [*params.values(), *buffers.values()]
         shardings = [tensor.jax().sharding for tensor in tensors]
         names = [*params, *buffers]
-        around = Surroundings(self._module)
-        self._around = around.values
-        key = settings(self._module), around.state(), *names, *shardings
+        self.around = Surroundings(self._module)
+        key = settings(self._module), self.around.state(), *names, *shardings
         version = self._versions.setdefault(
             key, len(self._versions) if version is None else version
         )

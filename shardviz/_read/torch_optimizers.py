@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 
@@ -14,7 +15,10 @@ MASTER_COPY = "master"
 
 def children(member: Member) -> Iterator[Member]:
     optimizer: torch.optim.Optimizer = member.value
-    names = _parameter_names(optimizer)
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    in_models = cache(lambda: _names_in_models(set(map(id, parameters))))  # it walks the heap
+    names = {id(parameter): str(position) for position, parameter in enumerate(parameters)}
+    names |= _given_names(optimizer) or in_models()
     states = {names[id(p)]: state for p, state in optimizer.state.items() if id(p) in names}
     prefix = f"{member.name}." if member.name else ""
     for key in dict.fromkeys(key for state in states.values() for key in state):
@@ -25,28 +29,20 @@ def children(member: Member) -> Iterator[Member]:
                 kind: Kind = "master copy" if key == MASTER_COPY else "optimizer state"
                 yield Member(start + name, state[key], kind, slots, None, start)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        yield from _replaced_parameters(optimizer, prefix)
+        # Sharding gives a model new parameters. The old get no gradient, and so never any state.
+        for position, parameter in enumerate(parameters):
+            is_idle = type(parameter) is torch.nn.Parameter and parameter not in optimizer.state
+            if is_idle and id(parameter) not in in_models():
+                yield Member(f"{prefix}params.{position}", parameter, "optimizer state")
 
 
-def _replaced_parameters(optimizer: torch.optim.Optimizer, prefix: str) -> Iterator[Member]:
-    """Sharding gives a model new ones. The old get no gradient, and so never any state."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    idle = {id(p) for p in parameters if type(p) is torch.nn.Parameter and p not in optimizer.state}
-    replaced = idle and idle - _names_in_models(idle).keys()
-    for position, parameter in enumerate(parameters):
-        if id(parameter) in replaced:
-            yield Member(f"{prefix}params.{position}", parameter, "optimizer state")
-
-
-def _parameter_names(optimizer: torch.optim.Optimizer) -> dict[int, str]:
+def _given_names(optimizer: torch.optim.Optimizer) -> dict[int, str]:
+    """Those of an optimizer that was made from `named_parameters()`."""
     groups = optimizer.param_groups
-    parameters = [parameter for group in groups for parameter in group["params"]]
-    names = {id(parameter): str(position) for position, parameter in enumerate(parameters)}
-    if all("param_names" in group for group in groups):
-        return dict(
-            zip(names, (name for group in groups for name in group["param_names"]), strict=True)
-        )
-    return names | {key: name for key, name in _names_in_models(set(names)).items() if key in names}
+    if not all("param_names" in group for group in groups):
+        return {}
+    pairs = (zip(group["params"], group["param_names"], strict=True) for group in groups)
+    return {id(parameter): name for each in pairs for parameter, name in each}
 
 
 def _names_in_models(wanted: set[int]) -> dict[int, str]:

@@ -8,11 +8,17 @@ from shardviz._analysis.pairing import parameter_of
 from shardviz._records import remedies, words
 from shardviz._records.finding import Finding
 from shardviz._records.snapshot import Snapshot
+from shardviz._records.tensor import TensorLayout
+
+
+def _plain_and_unpaired(snapshot: Snapshot) -> list[TensorLayout]:
+    """This rank's own tensors, but for gradients and state that have a parameter here."""
+    own, following = snapshot.where(lambda p: p.is_ranks_own), parameter_of(snapshot)
+    return [t for t in own if t.kind == "parameter" or t.name not in following]
 
 
 def plain_weights(snapshot: Snapshot) -> Iterator[Finding]:
-    own, following = snapshot.where(lambda p: p.is_ranks_own), parameter_of(snapshot)
-    weights = [t for t in own if t.kind == "parameter" or not (t.kind or t.name in following)]
+    weights = [t for t in _plain_and_unpaired(snapshot) if t.kind in ("parameter", "")]
     large = [tensor for tensor in weights if is_large_weight(tensor)]
     if large and is_material(snapshot, total(large)):
         yield finding(
@@ -28,8 +34,7 @@ def plain_weights(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def plain_state(snapshot: Snapshot) -> Iterator[Finding]:
-    own, following = snapshot.where(lambda p: p.is_ranks_own), parameter_of(snapshot)
-    state = [t for t in own if t.kind == "optimizer state" and t.name not in following]
+    state = [t for t in _plain_and_unpaired(snapshot) if t.kind == "optimizer state"]
     if not (large := [tensor for tensor in state if not tensor.is_tiny]):
         return
     if any(tensor.kind == "parameter" for tensor in snapshot.tensors):
