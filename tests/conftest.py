@@ -61,3 +61,19 @@ def browser():
 def jupyterlab(browser, tmp_path_factory):
     with lab.jupyterlab(tmp_path_factory.mktemp("lab")) as server:
         yield server
+
+
+@pytest.fixture
+def prepare():
+    return sv.Mesh.fsdp_mesh().prepare
+
+
+@pytest.fixture
+def grid():
+    """Rank 3's view of 2 × 4 fake ranks."""
+    from torch.distributed.device_mesh import init_device_mesh
+
+    from ranks import as_rank
+
+    with as_rank(3, 8):
+        yield init_device_mesh("cpu", (2, 4), mesh_dim_names=("dp", "tp"))
