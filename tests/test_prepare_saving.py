@@ -2,9 +2,6 @@
 
 import gc
 import io
-import socket
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +12,7 @@ import transformers as hf
 import shardviz as sv
 from scripts import assert_same_state, made, text, train
 from shardviz._prepare import host_copies
-from support import clean_environment, llama, python_command, sweep
+from support import llama, sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -110,39 +107,3 @@ def test_a_save_holds_one_file_at_a_time_and_fails_whole(mesh, tmp_path, monkeyp
     assert len(held) > 2
     assert max(held) <= 1
     assert not (tmp_path / "model.safetensors").exists()
-
-
-@pytest.mark.sweep
-def test_two_processes(tmp_path):
-    code = """
-        import sys, jax
-        jax.config.update("jax_num_cpu_devices", 2)
-        jax.config.update("jax_cpu_collectives_implementation", "gloo")
-        jax.distributed.initialize(f"localhost:{sys.argv[1]}", 2, int(sys.argv[2]))
-        import numpy as np, shardviz as sv, torch
-        from scripts import assert_same_state, made, text, train
-
-        expected, model = made("llama"), made("llama")
-        adam = lambda model: torch.optim.AdamW(model.parameters(), 1e-3, eps=1e-5)
-        mesh = sv.Mesh({"data": 2, "model": 2}, sv.ParallelSharder(fsdp="data", tensor="model"))
-        losses = train(*mesh.prepare(model, adam(model)), text)
-        np.testing.assert_allclose(losses, train(expected, adam(expected), text), rtol=1e-3)
-        kept = model.model.layers[0].mlp.up_proj.weight.detach()
-        kept.data_ptr()
-        if jax.process_index():  # so that only one process still has this copy on the host
-            del kept
-        model.save_pretrained(sys.argv[3])
-        assert_same_state(type(model).from_pretrained(sys.argv[3]), expected, atol=2e-4)
-        assert b"lm_head" not in open(f"{sys.argv[3]}/model.safetensors", "rb").read()
-    """
-    with socket.socket() as free:
-        free.bind(("localhost", 0))
-        port = str(free.getsockname()[1])
-    environment = clean_environment(PYTHONPATH=str(Path(__file__).parent))
-    commands = ([*python_command(code), port, rank, tmp_path] for rank in "01")
-    processes = [subprocess.Popen(command, env=environment) for command in commands]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()

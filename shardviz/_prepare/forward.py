@@ -19,7 +19,7 @@ from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._compat.transformers_trees import is_cache
 from shardviz._place import arrays as placing
 from shardviz._place.torch_tensors import to_host
-from shardviz._prepare import blocks, decoding, host_effects, programs
+from shardviz._prepare import blocks, decoding, host_effects, processes, programs
 from shardviz._prepare.calls import NO_SEED, CompiledCall, as_residents, outcome_of
 from shardviz._prepare.placement import Placer, example_count
 from shardviz._prepare.programs import Programs
@@ -106,6 +106,8 @@ class PreparedForward:
         held, weights = self._weights.current()
         given = hidden((args, kwargs))
         inputs, structure = jax.tree.flatten(given, stops_nowhere)
+        if not self._calls:  # only at first, since it makes the processes wait for one another
+            processes.require_same_batch(self.placement.mesh, inputs)
         with past_subclasses():
             tensors = [*held.tensors, *inputs]
             arrays = weights + self.placement.batch(inputs)

@@ -4,13 +4,12 @@ import weakref
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 import torch
-from jax.experimental import multihost_utils
 
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_tensors import JaxTensor
 from shardviz._place.torch_tensors import is_on_other_processes, to_host
+from shardviz._prepare import processes
 from shardviz._runtime.inplace import aliases
 
 _copies: dict[int, tuple[Any, Any]] = {}
@@ -62,5 +61,5 @@ def of(array: jax.Array) -> torch.Tensor:
 def _any_process_lacks(array: jax.Array, has_copy: bool) -> bool:
     """Every process must join a gather, also one whose garbage collector has left it a copy."""
     if is_on_other_processes(array):
-        return not multihost_utils.process_allgather(np.array(has_copy)).all()
+        return not processes.of_each_device(has_copy, array.sharding.device_set).all()
     return not has_copy

@@ -8,7 +8,7 @@ import torch
 from jax.sharding import Mesh
 
 from shardviz._compat import torch_disguise, transformers_facts
-from shardviz._prepare import clipping, decoding, saving
+from shardviz._prepare import clipping, decoding, processes, saving
 from shardviz._prepare.forward import PreparedForward
 from shardviz._prepare.optimizers import prepare_optimizer, serve_optimizers_of
 from shardviz._prepare.placement import Placer
@@ -68,6 +68,7 @@ def prepare(
     model = unwrapped(model)
     if not placement.is_absent:
         placement.settle(model)
+        processes.warn_of_different_seeds(mesh)
     install(model, placement, remat)
     clipping.install()
     torch_disguise.install(Resident, _detached_on_host)

@@ -15,7 +15,7 @@ from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._model.inspection import Inspection, inspect
 from shardviz._place import arrays, models
 from shardviz._place.torch_tensors import array_of
-from shardviz._prepare import identities
+from shardviz._prepare import identities, processes
 from shardviz._prepare.tensors import HELD, Resident
 from shardviz._read.jax_arrays import read_mesh
 from shardviz._records.errors import ShardingError
@@ -52,6 +52,9 @@ class Placer:
             if t.parameter is None and not (t.layout.placement.mesh == own and is_on_jax(t.value))
         }
         if strays:
+            processes.require_same_weights(
+                self.mesh, {t.layout.name: t.value for t in found.found if t.layout.name in strays}
+            )
             with identities.kept(model):
                 models.move(model, found, strays, self.mesh, self.sharder)
                 del found  # it would keep old tensors, and so the graphs that use the parameters

@@ -9,6 +9,7 @@ import torch
 
 from shardviz._compat import torch_disguise, torchax_state, torchax_tensors
 from shardviz._compat.aten_ops import Args, Kwargs
+from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torch_subclasses import past_subclasses
 from shardviz._compat.torchax_tensors import HOST_COPY, default_env, is_on_jax
 from shardviz._place.torch_tensors import array_of, to_host
@@ -114,6 +115,13 @@ class Resident(torchax_tensors.watched_class(aliases.refresh, aliases.unlink)): 
         if dtype != self.dtype:
             return eager.call(Resident, torch.Tensor.to, (self, dtype), {})
         return self.clone() if kwargs.get("copy") else self
+
+    def numpy(self, *, force: bool = False) -> Any:
+        with plain_torch(), torch.no_grad():
+            return array_of(eager.host_copy(self))
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Resident":
         twin = Resident.adopt(methods.ATTRIBUTES["__deepcopy__"](self, memo))  # type: ignore[operator]

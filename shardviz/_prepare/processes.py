@@ -1,0 +1,69 @@
+"""Checks that the processes of a mesh agree, since each takes its shards from its own values."""
+
+import zlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from shardviz._compat.torchax_tensors import is_on_jax
+from shardviz._place import arrays
+from shardviz._place.torch_tensors import array_of
+from shardviz._records import words
+from shardviz._records.errors import ShardingError, warn
+
+_SAMPLES = 4096
+
+
+def of_each_device(own: Any, devices: Collection[jax.Device]) -> np.ndarray:
+    """What the process of each device passed. All of those must call it."""
+    line = Mesh(np.array(sorted(devices, key=lambda device: device.id)), ("devices",))
+    rows = np.broadcast_to(own, (len(devices), *np.shape(own)))
+    placed = arrays.from_host(rows, NamedSharding(line, PartitionSpec("devices")))
+    return multihost_utils.process_allgather(placed, tiled=True)
+
+
+def require_same_weights(mesh: Mesh, tensors: Mapping[str, Any]) -> None:
+    if names := _differing(mesh, tensors):
+        raise ShardingError(
+            f"The processes have different values for {words.some(names)}. Give each the same "
+            "torch.manual_seed before it makes the model and any adapters."
+        )
+
+
+def require_same_batch(mesh: Mesh, inputs: list[Any]) -> None:
+    named = {f"tensor {n + 1} (here {words.shape(x.shape)})": x for n, x in enumerate(inputs)}
+    if names := _differing(mesh, named):
+        raise ValueError(
+            f"The processes passed different values for {words.some(names)}. Each must pass "
+            "the whole batch, so use no DistributedSampler, and shuffle with the same seed."
+        )
+
+
+def warn_of_different_seeds(mesh: Mesh) -> None:
+    if _differing(mesh, {"state": torch.get_rng_state()}):
+        warn(
+            "The processes have different random states, so their dropout, shuffles and samples "
+            "will disagree. Give each the same torch.manual_seed."
+        )
+
+
+def _differing(mesh: Mesh, values: Mapping[str, Any]) -> list[str]:
+    if not (mesh.is_multi_process and values):
+        return []
+    own = np.array([_fingerprint(value) for value in values.values()], np.uint32)
+    everyones = of_each_device(own, mesh.devices.ravel())
+    return [name for name, its in zip(values, everyones.T, strict=True) if len({*its}) > 1]
+
+
+def _fingerprint(value: Any) -> int:
+    """Of some of its values, if they are on the host."""
+    if isinstance(value, torch.Tensor) and not (is_on_jax(value) or value.is_meta):
+        value = array_of(value)
+    if not isinstance(value, np.ndarray):
+        return 0
+    return zlib.crc32(value.flat[:: 1 + 2 * (value.size // _SAMPLES)].tobytes())
