@@ -140,7 +140,8 @@ def test_a_diff_tells_partials_apart_by_their_op_and_their_ranks(tmp_path):
         before.save(tmp_path / "saved.json")
         assert sv.load(tmp_path / "saved.json") == before
     assert layouts[2]["x"].placement.code == '[Partial("max"), Replicate()]'
-    assert "to be reduced by max over a" in str(layouts[2])
+    for view in (layouts[2], sv.diff(layouts[1], layouts[2])):
+        assert "to be reduced by max over a" in str(view)
     assert "to be reduced by 3-norm over a" in str(layouts[-1])
 
 

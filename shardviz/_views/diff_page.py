@@ -92,7 +92,10 @@ def change_table(
     grids = GridMaker(legend, largest)
 
     def side(tensor: TensorLayout | None) -> Block:
-        return Stack((grids.small(tensor), shape_line(tensor))) if tensor else muted("absent")
+        if tensor is None:
+            return muted("absent")
+        pending = [muted(f"to be {text}")] if (text := tensor.placement.pending_text) else []
+        return Stack((grids.small(tensor), shape_line(tensor), *pending))
 
     def detail(when: str, tensor: TensorLayout) -> Block:
         return Stack((muted(when), grids.large(tensor), tensor_facts(tensor)))

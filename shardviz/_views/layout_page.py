@@ -226,7 +226,7 @@ def _device_share(each: Fold[TensorLayout]) -> int:
 def _terms(tensor: TensorLayout) -> str:
     placement = tensor.placement
     if placement.reductions:
-        return f"partial values, to be {placement.pending_text}"
+        return f"to be {placement.pending_text}"
     axes = placement.unreduced
     return f"partial sums, to be added over {'·'.join(axes)}" if axes else ""
 
