@@ -98,6 +98,7 @@ CASES = {
     "solve": (lambda a, b: (linalg.solve(a, b), linalg.solve_ex(a, b).result), POSITIVE, SQUARE),
     "logdet": (lambda a: torch.logdet(-a), POSITIVE.detach()),
     "qr": (lambda a: linalg.qr(a[:, :2], "complete").Q.abs(), SQUARE.detach()),
+    "householder": (lambda a: linalg.householder_product(a[:, :2], a[0, :2]), SQUARE),
     "cholesky": (lambda a: linalg.cholesky(a, upper=True), POSITIVE),
     "cholesky_inverse": (lambda a: a.cholesky_inverse(upper=True), POSITIVE.detach().triu()),
     "cholesky_solve": (lambda a: a.cholesky_solve(a.triu().expand(2, 3, 3), True), POSITIVE),

@@ -52,6 +52,19 @@ def _qr(a: Array, mode: str = "reduced") -> tuple[Array, Array]:
     return (q.ravel()[:0] if mode == "r" else q), r
 
 
+@stands_for(aten.linalg_householder_product.default)
+def _product_of_reflections(a: Array, tau: Array) -> Array:
+    """JAX's own has no gradient, which an orthogonal weight that isn't square needs."""
+    basis = jnp.broadcast_to(jnp.eye(*a.shape[-2:], dtype=a.dtype), a.shape)
+    vectors = jnp.moveaxis(jnp.tril(a, -1) + basis, -1, 0)[: tau.shape[-1], ..., None]
+
+    def reflected(q: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
+        vector, scale = step
+        return q - scale[..., None, None] * vector @ (vector.mT.conj() @ q), None
+
+    return jax.lax.scan(reflected, basis, (vectors, jnp.moveaxis(tau, -1, 0)), reverse=True)[0]
+
+
 @stands_for(*[aten.cholesky.default] if hasattr(aten, "cholesky") else [])  # gone in torch 2.16
 def _cholesky(a: Array, upper: bool = False) -> Array:
     lower = jnp.linalg.cholesky(_hermitian(a, upper))
