@@ -13,6 +13,7 @@ import transformers
 from jax.sharding import PartitionSpec as P
 
 import shardviz as sv
+from support import compilations
 
 MESH = {"data": 2, "model": 4}
 BATCH, SEQUENCE, VOCABULARY = 4, 8, 128
@@ -183,15 +184,17 @@ def generation(model_type):
 
     def logits():
         options = {"do_sample": False, "num_beams": 1, "eos_token_id": None, "pad_token_id": 0}
-        found = model.generate(
-            **arguments,
-            **options,
-            max_new_tokens=3,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        layers = getattr(found.get("past_key_values"), "layers", None) or [None]
-        return torch.stack([each.cpu() for each in found.logits]), hasattr(layers[0], "room")
+        counts = []
+        with compilations() as compiled:
+            found = model.generate(
+                **arguments,
+                **options,
+                max_new_tokens=4,
+                logits_processor=[lambda _, scores: counts.append(len(compiled)) or scores],
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
+        return torch.stack([each.cpu() for each in found.logits]), counts[-1] == counts[-2]
 
     try:
         expected, _ = logits()

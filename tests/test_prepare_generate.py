@@ -12,6 +12,7 @@ from scripts import PROMPTS, made
 from support import compilations, llama, sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+RECURRENT = ["lfm2_moe", "qwen3_next", "nemotron_h", "mamba2"]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -20,6 +21,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
     [
         "llama",
         *map(sweep, ["t5", "gpt2", "gemma2", "mixtral", "opt", "bloom", "phi3", "deepseek_v3"]),
+        RECURRENT[0],
+        *map(sweep, RECURRENT[1:]),
     ],
 )
 def test_generate(mesh, name):
@@ -36,9 +39,10 @@ def test_generate(mesh, name):
         assert type(results[0]) is torch.Tensor
         assert results[0].tolist() == results[1].tolist()
 
+    pads_prompts = name not in ("t5", *RECURRENT)
     assert_same(PROMPTS, max_new_tokens=4)
     with compilations() as compiled:
-        assert_same(PROMPTS if name == "t5" else longer, max_new_tokens=20)
+        assert_same(longer if pads_prompts else PROMPTS, max_new_tokens=20)
         assert_same(PROMPTS, max_new_tokens=6, do_sample=True, top_k=5)
     assert compiled == []
     assert_same(PROMPTS, max_new_tokens=4, num_beams=2)

@@ -12,6 +12,7 @@ from transformers import cache_utils
 from shardviz._compat.torchax_tensors import wrap
 
 _GROWING = ("DynamicLayer", "DynamicSlidingWindowLayer")
+_OF_ONE_SIZE = ("LinearAttentionLayer", "DummyLayer")
 
 
 class FixedLayer(cache_utils.CacheLayerMixin):
@@ -78,10 +79,19 @@ def allows_fixed_cache(model: Any) -> bool:
 
 
 def can_be_fixed(cache: Any) -> bool:
-    """Whether it is empty, and holds nothing but keys and values."""
+    """Whether it is empty, and nothing in it grows but plain keys and values."""
     is_plain = type(cache) is cache_utils.DynamicCache and not getattr(cache, "offloading", False)
-    is_growing = is_plain and all(type(layer).__name__ in _GROWING for layer in cache.layers)
-    return is_growing and bool(cache.layers) and not cache.get_seq_length()
+    is_known = is_plain and all(grows(layer) or keeps_its_size(layer) for layer in cache.layers)
+    return is_known and any(map(grows, cache.layers)) and not cache.get_seq_length()
+
+
+def grows(layer: object) -> bool:
+    return type(layer).__name__ in _GROWING
+
+
+def keeps_its_size(layer: object) -> bool:
+    """As a recurrent layer's state does."""
+    return type(layer).__name__ in _OF_ONE_SIZE
 
 
 def keywords_and_length(make: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, int]:

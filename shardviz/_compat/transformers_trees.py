@@ -70,6 +70,7 @@ def _join_cache(cls: Any, static: Any, values: Any) -> Any:
     holder = object.__new__(cls)
     vars(holder).update(zip(names, values, strict=True))
     vars(holder).update((name, structure.unflatten(parts)) for name, structure, parts in settings)
-    if "device" in vars(holder) and any(hasattr(v, "jax") for v in vars(holder).values()):
-        holder.device = torch.device("jax:0")  # a static layer makes its positions there
+    if "device" in vars(holder):  # a layer makes its positions there, and sends its indices
+        for tensor in (leaf for leaf in jax.tree.leaves(values) if hasattr(leaf, "jax")):
+            holder.device = torch.device(tensor.device)
     return holder

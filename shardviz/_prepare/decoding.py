@@ -61,7 +61,9 @@ def make_cache(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         is_allowed = caches.allows_fixed_cache(theirs.__self__)  # type: ignore[attr-defined]
         if is_allowed and caches.can_be_fixed(part) and not keywords.get("output_attentions"):
             _growing_layers[part], room = part.layers, _rounded(length, _LEAST_ROOM)
-            part.layers = [_layer_class()(room) for _ in part.layers]
+            part.layers = [
+                _layer_class()(room) if caches.grows(own) else own for own in part.layers
+            ]
     return result
 
 
@@ -69,7 +71,7 @@ def call(run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """`run(args, kwargs, donated)`, padded to fixed sizes if it has such a cache."""
     whole = next(filter(is_cache, kwargs.values()), None)
     part: Any = getattr(whole, "self_attention_cache", whole)
-    if whole is None or not part.layers or not isinstance(part.layers[0], _layer_class()):
+    if whole is None or not _fixed_layers(whole):
         return run(args, kwargs)
     growing = _growing_layers.pop(part, None)
     try:
@@ -82,21 +84,24 @@ def call(run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
 
 
 def _padded_call(run: Callable[..., Any], args: Args, kwargs: Kwargs, whole: Any) -> Any:
-    part = getattr(whole, "self_attention_cache", whole)
-    prefix = "" if part is whole else "decoder_"
+    part, layers = getattr(whole, "self_attention_cache", whole), _fixed_layers(whole)
+    prefix, is_recurrent = "" if part is whole else "decoder_", len(layers) < len(part.layers)
     kwargs = {**kwargs, "input_ids": args[0]} if args else kwargs
     tokens = kwargs.get(f"{prefix}input_ids")
     examples, count = (kwargs[f"{prefix}inputs_embeds"] if tokens is None else tokens).shape[:2]
-    length, room = part.layers[0].length, part.layers[0].room
+    length, room = layers[0].length, layers[0].room
     if length + count > room:
-        room = _grow(part.layers, length + count)
+        room = _grow(layers, length + count)
     padded = min(_rounded(count, _SHORTEST_PROMPT), room - length)
-    padded = count if count == 1 or prefix or kwargs.get("output_hidden_states") else padded
+    if count == 1 or prefix or is_recurrent or kwargs.get("output_hidden_states"):
+        padded = count
 
     fixed = dict(kwargs)
     mask = kwargs.get(f"{prefix}attention_mask")
     mask = torch.ones(examples, length + count, dtype=torch.long) if mask is None else mask
-    fixed[f"{prefix}attention_mask"] = functional.pad(mask, (0, room - mask.shape[-1]))
+    # A recurrent layer takes the mask's last columns for its tokens', and no padding may reach it.
+    missing = 0 if is_recurrent and count > 1 else room - mask.shape[-1]
+    fixed[f"{prefix}attention_mask"] = functional.pad(mask, (0, missing), value=int(is_recurrent))
     keeps = kwargs.get("logits_to_keep")
     if padded > count:  # at the end, where no real token sees it
         for name in (name for name in _BY_POSITION if kwargs.get(name) is not None):
@@ -104,20 +109,25 @@ def _padded_call(run: Callable[..., Any], args: Args, kwargs: Kwargs, whole: Any
             fixed[name] = functional.pad(kwargs[name], (*features, 0, padded - count))
         if type(keeps) is int and keeps:
             fixed["logits_to_keep"] = torch.arange(count)[-keeps:]
-    donated = [x for layer in part.layers for x in (layer.keys, layer.values) if x is not None]
+    donated = [x for layer in layers for x in (layer.keys, layer.values) if x is not None]
     try:
-        _set_lengths(part, Resident.of(jnp.asarray(np.int32(length))))
+        _set_lengths(whole, Resident.of(jnp.asarray(np.int32(length))))
         outputs = run(args[1:], fixed, donated)
         length += count
     finally:
-        _set_lengths(getattr(whole, "self_attention_cache", whole), length)
+        _set_lengths(whole, length)
     if not torch.is_grad_enabled() and hasattr(outputs, "logits"):
         outputs.logits = outputs.logits.cpu()[:, :count]
     return outputs
 
 
-def _set_lengths(part: Any, length: Any) -> None:
-    for layer in part.layers:
+def _fixed_layers(whole: Any) -> list[Any]:
+    part = getattr(whole, "self_attention_cache", whole)
+    return [layer for layer in part.layers if isinstance(layer, _layer_class())]
+
+
+def _set_lengths(whole: Any, length: Any) -> None:
+    for layer in _fixed_layers(whole):
         layer.length = length
 
 
