@@ -96,3 +96,29 @@ def test_real_processes_and_their_checkpoint(tmp_path, capsys):
     assert set(sv.plan(tmp_path / "checkpoint", "data=1")) == {f"model.{name}" for name in layout}
     assert main(["show", str(tmp_path / "checkpoint"), "-o", str(tmp_path / "stored.json")]) == 0
     assert capsys.readouterr().out.strip() == str(sv.load(tmp_path / "stored.json"))
+
+
+@pytest.mark.parametrize("key", ["optimizer", "solver"])
+@pytest.mark.parametrize("kind", [torch.optim.RMSprop, torch.optim.Adafactor])
+def test_a_plan_takes_the_weights_and_no_state_whatever_their_names(tmp_path, key, kind):
+    model = torch.nn.ParameterDict(
+        {name: torch.ones(4, 4) for name in ("step", "optimizer", "state")}
+    )
+    optimizer = kind(model.parameters())
+    sum(model.values()).sum().backward()
+    optimizer.step()
+    stored = {"model": model.state_dict(), key: optimizer.state_dict()}
+    dcp.save(stored, checkpoint_id=tmp_path, no_dist=True)
+    assert set(sv.plan(tmp_path, "data=2")) == {f"model.{name}" for name in model}
+
+
+def test_forms_that_hide_the_shapes_say_so(tmp_path):
+    stored, planner = {"w": torch.ones(4, 4)}, dcp.DefaultSavePlanner(flatten_state_dict=False)
+    dcp.save({"model": stored}, checkpoint_id=tmp_path / "nested", planner=planner, no_dist=True)
+    with pytest.raises(ValueError, match="flatten_state_dict=False"):
+        sv.load(tmp_path / "nested")
+    writer = dcp.HuggingFaceStorageWriter(str(tmp_path / "pieces"), save_distributed=True)
+    dcp.save(stored, storage_writer=writer, no_dist=True)
+    for path in (tmp_path / "pieces", *tmp_path.glob("pieces/*.safetensors")):
+        with pytest.raises(ValueError, match="each rank's pieces"):
+            sv.plan(path, "data=2")

@@ -45,8 +45,8 @@ class _Reader(pickle.Unpickler):
         return type(name, (_Inert,), {})
 
 
-def stored_tensors(data: bytes) -> dict[str, StoredTensor]:
-    """Raises ValueError for anything but a checkpoint's metadata."""
+def stored_values(data: bytes) -> dict[str, StoredTensor | None]:
+    """None for what is no tensor. Raises ValueError for anything but a checkpoint's metadata."""
     try:
         metadata = _Reader(io.BytesIO(data)).load().state
         ranks = {}
@@ -55,12 +55,15 @@ def stored_tensors(data: bytes) -> dict[str, StoredTensor]:
             if found and index.state.get("offset") is not None:
                 ranks[index.state["fqn"], _sizes(index.state["offset"])] = int(found[1])
         return {
-            str(name): _tensor(name, entry.state, ranks)
+            str(name): _tensor(name, entry.state, ranks) if _is_tensor(entry) else None
             for name, entry in metadata["state_dict_metadata"].items()
-            if type(entry).__name__ == "TensorStorageMetadata"
         }
     except Exception as error:  # a damaged pickle may raise anything
         raise ValueError(f"{type(error).__name__}: {error!s:.100}") from None
+
+
+def _is_tensor(entry: object) -> bool:
+    return type(entry).__name__ == "TensorStorageMetadata"
 
 
 def _sizes(size: Any) -> Index:

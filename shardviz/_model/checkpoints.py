@@ -17,6 +17,7 @@ from shardviz._records.dtypes import bits_of, dtype_name, is_float
 _MAX_HEADER_BYTES = 100 * 2**20
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PART = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
+_OF_ONE_RANK = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
 _ANY_HUB = Hub()
 
 
@@ -57,6 +58,7 @@ def open_checkpoint(source: str | os.PathLike[str], hub: Hub = _ANY_HUB) -> Chec
     if not path.exists():
         raise FileNotFoundError(f"There is no file or folder {path}.")
     folder = path if path.is_dir() else path.parent
+    _require_no_ranks_part(path)
     files = _files_in(path) if path.is_dir() else [path]
     if files[0].suffix == ".json":
         index, files = files[0], [folder / file for file in _indexed_files(files[0])]
@@ -89,6 +91,16 @@ def _download(name: str, hub: Hub) -> Path:
         with contextlib.suppress(FileMissing):
             hub.file(name, optional)
     return main
+
+
+def _require_no_ranks_part(path: Path) -> None:
+    """Such a file gives a piece of each tensor as if it were the whole."""
+    files = list(path.glob("*.safetensors")) if path.is_dir() else [path]
+    if files and all(_OF_ONE_RANK.fullmatch(file.name) for file in files):
+        raise ValueError(
+            f"{path} holds each rank's pieces of the tensors, as HuggingFaceStorageWriter saves "
+            "them. Join them with its enable_consolidation=True."
+        )
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -2,12 +2,13 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from shardviz._compat.checkpoint_pickles import StoredTensor, stored_tensors
+from shardviz._compat.checkpoint_pickles import StoredTensor, stored_values
 from shardviz._records import words
 from shardviz._records.dtypes import ITEMSIZES, is_float
 from shardviz._records.placement import MAX_RANK, META, RANK, UNKNOWN, Placement
@@ -17,9 +18,8 @@ from shardviz._records.tensor import TensorLayout
 _METADATA = ".metadata"
 _MAX_BYTES = 2**30
 _ITEMSIZES = ITEMSIZES | {"complex128": 16, "float4_e2m1fn_x2": 1}
-_STATE = re.compile(
-    r"(^|\.)(optim(izer)?s?(_state)?|param_groups)\.|\.(exp_avg(_sq)?|momentum_buffer|step)$"
-)
+_GROUPS = re.compile(r"(^|.*\.)param_groups(\.|$)")
+_STATE = re.compile(r"^optim(izer)?s?(_state(_dict)?)?\.|\.(exp_avg(_sq)?|momentum_buffer)$")
 
 
 def metadata_at(path: Path) -> Path | None:
@@ -31,15 +31,33 @@ def read(metadata: Path) -> Snapshot:
     if metadata.stat().st_size > _MAX_BYTES:
         raise ValueError(f"{metadata} is too large: the limit is {words.size(_MAX_BYTES)}.")
     try:
-        stored = stored_tensors(metadata.read_bytes())
-        if not 0 < len(stored) <= MAX_TENSORS:
-            raise ValueError(f"it has {len(stored):,} tensors, not 1 to {MAX_TENSORS:,}")
-        tensors = tuple(map(_layout, stored, stored.values()))
+        stored = stored_values(metadata.read_bytes())
+        if (count := sum(each is not None for each in stored.values())) > MAX_TENSORS:
+            raise ValueError(f"it has {count:,} tensors, and the limit is {MAX_TENSORS:,}")
+        tensors = [_layout(name, each) for name, each in stored.items() if each is not None]
     except ValueError as error:
         raise ValueError(
             f"{metadata} is damaged, or is not a distributed checkpoint's metadata ({error})."
         ) from None
-    return Snapshot(metadata.parent.name, tensors, torch=True, is_checkpoint=True)
+    if not tensors:
+        raise ValueError(
+            f"{metadata} lists no tensors. Those that were saved with flatten_state_dict=False "
+            "lie in pickles, which shardviz doesn't open. Save with the default planner."
+        )
+    starts = _optimizers(stored)
+    marked = (
+        replace(t, kind="optimizer state")
+        if t.name.startswith(starts) or _STATE.search(t.name)
+        else t
+        for t in tensors
+    )
+    return Snapshot(metadata.parent.name, tuple(marked), torch=True, is_checkpoint=True)
+
+
+def _optimizers(names: Iterable[str]) -> tuple[str, ...]:
+    """How their tensors' names begin. Under any key, the state lies beside the groups."""
+    keys = {found[1] for name in names if (found := _GROUPS.match(name))}
+    return tuple(f"{key}{part}." for key in keys for part in ("state", "param_groups"))
 
 
 def weights(metadata: Path) -> list[TensorLayout]:
@@ -57,7 +75,6 @@ def _layout(name: str, stored: StoredTensor) -> TensorLayout:
     if any(len(shape) != len(part) for chunk in chunks for part in chunk[:2]):
         raise ValueError(f"a chunk of {name!r:.60} doesn't fit its shape")
     tensor = TensorLayout(name, shape, dtype, _ITEMSIZES[dtype], UNKNOWN)
-    tensor = replace(tensor, kind="optimizer state") if _STATE.search(name) else tensor
     chunks = sorted(chunk for chunk in chunks if 0 not in chunk.shape) or chunks[:1]
     cuts = tuple(
         (*sorted({0, *(chunk.start[dim] for chunk in chunks)}), size)
