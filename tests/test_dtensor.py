@@ -156,6 +156,10 @@ def test_fsdp1_says_that_it_is_unknown():
 
     with as_rank(0, 4):
         model = FullyShardedDataParallel(nn.Linear(8, 8), device_id=torch.device("cpu"))
-        (finding,) = sv.layout(model).findings
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.ones(2, 8)).sum().backward()
+        optimizer.step()
+        (finding,) = sv.layout([model, optimizer]).findings
+    assert sum("grad" in name or "exp_avg" in name for name in finding.names) == 3
     assert (finding.code, finding.severity) == ("unknown", "warning")
     assert "FSDP1" in finding.message

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import shardviz as sv
@@ -153,6 +153,7 @@ def test_no_style_is_offered_for_a_layer_that_has_none(grid):
     assert "no style for the other layers" in fix(model, "replicated")
     run_fix(model, "replicated", grid)
     assert isinstance(linear.weight, DTensor)
+    assert attention(*[torch.ones(2, 512)] * 3)[0].shape == (2, 512)
 
 
 def test_an_optimizers_faults_alone_in_a_list_and_before_any_state(grid):
@@ -201,3 +202,74 @@ def test_a_whole_dtensor_in_a_dict(grid):
         {"mesh": grid, "model": tensors, "obj": tensors, "tensors": tensors},
     )
     assert tensors["b"].placements == tensors["a"].placements
+
+
+def mlp(width=64):
+    return nn.Sequential(nn.Linear(width, width), nn.Linear(width, width))
+
+
+@pytest.mark.parametrize("reshard", [False, 2])
+def test_a_forward_pass_moves_nothing_however_its_weights_are_reached(grid, reshard):
+    model = fully_shard(mlp(), mesh=grid["tp"], reshard_after_forward=reshard)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2, 64)).sum().backward()
+    optimizer.step()
+    optimizer.state[model[0].weight]["exp_avg"] = torch.zeros(64, 64)
+
+    def layouts():
+        shown = model[0], optimizer, [optimizer, model], dict(model.named_parameters())
+        return list(map(sv.layout, shown))
+
+    before = layouts()
+    model(torch.ones(2, 64))
+    assert layouts() == before
+    assert codes([optimizer, model]) == ["unlike-parameters"]
+    model[1].weight = nn.Parameter(torch.ones(32, 64))
+    assert sv.layout(model)["1.weight"].shape == (32, 64)
+
+
+def test_an_optimizer_from_between_tensor_parallelism_and_fsdp(grid):
+    model = parallelize_module(mlp(), grid["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    early = torch.optim.Adam(model.parameters())
+    assert codes([model, early]) == []
+    fully_shard(model, mesh=grid["dp"])
+    assert "made before" in sv.layout([model, early]).findings[0].message
+    copies = [parameter.detach().clone().requires_grad_() for parameter in model.parameters()]
+    assert codes([model, torch.optim.Adam(copies)]) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"), [(Shard(0), ["unlike-parameters"]), (Replicate(), [])]
+)
+def test_a_partial_gradient_is_as_large_as_a_whole_one(grid, kind, expected):
+    model = nn.Linear(64, 64, bias=False)
+    model.weight = nn.Parameter(distribute_tensor(model.weight, grid["tp"], [kind]))
+    model.weight.grad = DTensor.from_local(torch.ones(64, 64), grid["tp"], [Partial()])
+    assert codes(model) == expected
+
+
+@pytest.mark.parametrize("place", ["0.weight", "extra", "more.extra"])
+def test_a_parameter_that_no_further_call_can_take(grid, tmp_path, place):
+    def with_parameter(model):
+        path, _, name = place.rpartition(".")
+        model.get_submodule(path).register_parameter(name, nn.Parameter(torch.ones(64, 64)))
+        return model
+
+    late, fresh = (mlp() for _ in range(2))
+    late.more, fresh.more = nn.ParameterDict(), nn.ParameterDict()
+    sv.layout(with_parameter(fully_shard(late, mesh=grid["dp"]))).save(tmp_path / "a.json")
+    assert "on a fresh model" in fix(sv.load(tmp_path / "a.json"), "outside-fsdp")
+    exec(fix(late, "outside-fsdp"), {"model": with_parameter(fresh), "mesh": grid})
+    assert codes(fresh) == []
+
+
+def test_a_fix_shards_a_module_that_is_called(grid):
+    class Shifted(nn.Module):
+        def forward(self, x):
+            return x + self.shifts[0]
+
+    model = fully_shard(nn.Sequential(Shifted(), nn.Linear(8, 8)), mesh=grid["dp"])
+    model[0].shifts = nn.ParameterList([torch.ones(8)])
+    run_fix(model, "outside-fsdp", grid)
+    assert codes(model) == []
+    assert model(torch.ones(2, 8)).shape == (2, 8)

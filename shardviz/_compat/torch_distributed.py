@@ -81,14 +81,20 @@ def _fsdp_parameters(module: Any) -> Iterator[Any]:
     return (each for group in filter(None, groups) for each in group.fsdp_params)
 
 
-def _in_use(parameter: Any) -> torch.Tensor:
-    return getattr(parameter._module_info.module, parameter._module_info.param_name)
+def _in_use(parameter: Any) -> object:
+    return getattr(parameter._module_info.module, parameter._module_info.param_name, None)
 
 
-def resharded(module: Any) -> dict[int, Any]:
+def resharded() -> dict[int, Any]:
     """FSDP2's own parameters, by the ids of the gathered ones that stand in for them for now."""
-    gathered = (each for each in _fsdp_parameters(module) if each.sharded_state.name != "SHARDED")
-    return {id(_in_use(each)): each.sharded_param for each in gathered}
+    states = sys.modules.get("torch.distributed._composable_state")
+    return {
+        id(getattr(each, name)): each.sharded_param
+        for module in filter(is_fsdp_module, list(getattr(states, "_module_state_mapping", ())))
+        for each in _fsdp_parameters(module)
+        for name in ("_unsharded_param", "_sharded_post_forward_param")
+        if getattr(each, name, None) is not None
+    }
 
 
 def fsdp_meshes(module: Any) -> dict[int, Any]:
@@ -97,4 +103,10 @@ def fsdp_meshes(module: Any) -> dict[int, Any]:
         id(tensor): each.mesh_info.mesh
         for each in _fsdp_parameters(module)
         for tensor in (each.sharded_param, _in_use(each))
+        if is_dtensor(tensor)  # it adopts a DTensor that is put in its place
     }
+
+
+def fsdp_holders(module: Any) -> set[torch.nn.Module]:
+    """The modules whose parameters this module's `fully_shard` took."""
+    return {each._module_info.module for each in _fsdp_parameters(module)}

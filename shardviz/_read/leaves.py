@@ -43,7 +43,7 @@ def leaves(
     # The stack is explicit, so that depth is no limit; `ancestors` breaks reference cycles.
     stack: list[tuple[object, Iterator[Member]]] = [(None, iter([Member("", obj)]))]
     ancestors: set[int] = set()
-    resharded: dict[int, Any] = {}
+    resharded = _resharded()
     for _ in range(_MAX_VISITS):
         if not stack:
             return found
@@ -62,18 +62,20 @@ def leaves(
                 continue
             if modules is not None and (is_module(member.value) or _has_heads(member.value)):
                 modules[member.name] = member.value
-            if (fsdp := sys.modules.get("torch.distributed.fsdp")) and isinstance(
-                member.value, getattr(fsdp, "FSDPModule", ())
-            ):
-                from shardviz._compat import torch_distributed
-
-                resharded |= torch_distributed.resharded(member.value)
             ancestors.add(id(member.value))
             stack.append((member.value, iter(_children(member, modules, optimizers))))
     raise ValueError(
         f"This {type(obj).__name__} is too large: the limit is {MAX_TENSORS:,} tensors, among "
         f"{_MAX_VISITS:,} values in all. Pass a part of it, such as one block of layers."
     )
+
+
+def _resharded() -> dict[int, Any]:
+    if "torch.distributed.fsdp" not in sys.modules:
+        return {}
+    from shardviz._compat import torch_distributed
+
+    return torch_distributed.resharded()
 
 
 def _has_heads(value: object) -> bool:

@@ -38,6 +38,8 @@ class Member(NamedTuple):
     """In an optimizer's state, the part of the name that comes before the parameter's."""
     parameter: Any = None
     """For a `.grad`, the torch parameter that has it."""
+    state_of: Any = None
+    """For a torch optimizer's state, its parameter."""
 
     def child(self, key: object, value: object, slots: tuple[Slot, ...] = ()) -> "Member":
         name = f"{self.name}.{key}" if self.name else str(key)

@@ -86,6 +86,8 @@ def _layout(group: list[Member]) -> TensorLayout:
     first = group[0]
     reader = _torch_reader().read_tensor if is_torch(first.value) else read_array
     layout = reader(first.name, first.value, first.kind)
+    for owner in (first.parameter, first.state_of):
+        layout = layout if owner is None else _torch_reader().as_part_of(owner, layout)
     if len(group) > 1:
         layout = replace(layout, aliases=tuple(member.name for member in group[1:]))
     if first.annotation is not None:

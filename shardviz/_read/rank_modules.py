@@ -34,17 +34,33 @@ def with_module_facts(found: list[Found], modules: Mapping[str, Any]) -> list[Fo
     def described(tensor: Found) -> TensorLayout:
         if not (names := holders.get(tensor.layout.name)):
             return tensor.layout
-        layout = replace(tensor.layout, has_style=isinstance(modules[names[0]], _STYLED))
         root, above = names[-1], [modules[name] for name in names]
+        called = next((name for name in names if _is_called(name, modules)), root)
+        has_style = called == names[0] and isinstance(above[0], _STYLED)
+        layout = replace(tensor.layout, has_style=has_style)
         if root not in examples or id(tensor.value) in meshes or _spans_all_ranks(tensor):
             return layout
         if any(map(torch_distributed.sums_gradients, above)):
             return layout
-        target = names[0] if any(map(is_fsdp_module, above)) else root
-        outside = OutsideFsdp(target, examples[root], tensor.value.requires_grad)
+        target = called if any(map(is_fsdp_module, above)) else root
+        is_late = _is_taken(modules[target], above)
+        outside = OutsideFsdp(target, examples[root], tensor.value.requires_grad, is_late)
         return replace(layout, outside_fsdp=outside)
 
     return [Found(described(tensor), tensor.leaves) for tensor in found]
+
+
+def _is_called(name: str, modules: Mapping[str, Any]) -> bool:
+    """Torch's sharding works through hooks, which never run on a module that is only read."""
+    is_container = type(modules[name]).forward is torch.nn.Module.forward
+    parent = modules.get(name.rpartition(".")[0]) if name else None
+    return not (is_container or isinstance(parent, torch.nn.MultiheadAttention))
+
+
+def _is_taken(module: torch.nn.Module, above: list[torch.nn.Module]) -> bool:
+    """Whether a `fully_shard` on it or above it has had it, so that another would fail."""
+    taken = map(torch_distributed.fsdp_holders, filter(is_fsdp_module, above))
+    return is_fsdp_module(module) or not set().union(*taken).isdisjoint(module.modules())
 
 
 def _above(name: str) -> Iterator[str]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from shardviz._compat import torch_distributed, torch_internals, torchax_tensors
-from shardviz._compat.torchax_tensors import is_torchax_tensor, is_torchax_view
+from shardviz._compat.torchax_tensors import is_on_jax, is_torchax_tensor, is_torchax_view
 from shardviz._read.dtensors import read_dtensor
 from shardviz._read.jax_arrays import read_array, with_axis_names
 from shardviz._records import words
@@ -20,6 +20,7 @@ from shardviz._records.types import Kind
 
 NOTE_ATTRIBUTE = "_shardviz_note"
 """Holds a sharder's reason for a placement. It counts only while that placement lasts."""
+_FLATTENED = "flattened by FSDP1, which doesn't tell where its parts lie"
 
 
 def read_tensor(name: str, tensor: torch.Tensor, kind: Kind = "") -> TensorLayout:
@@ -43,7 +44,7 @@ def read_tensor(name: str, tensor: torch.Tensor, kind: Kind = "") -> TensorLayou
     if torch_distributed.is_dtensor(tensor):
         return read_dtensor(tensor, blank)
     if torch_distributed.is_flattened(tensor):
-        return replace(blank, note="flattened by FSDP1, which doesn't tell where its parts lie")
+        return replace(blank, note=_FLATTENED)
     if _is_wrapper(tensor):
         return replace(
             blank, note=f"a {type(tensor).__name__}, which keeps its data in a way of its own"
@@ -52,6 +53,13 @@ def read_tensor(name: str, tensor: torch.Tensor, kind: Kind = "") -> TensorLayou
         np.full((1,) * (tensor.ndim + 1), tensor.device.index or 0), tensor.device.type
     )
     return replace(blank, placement=placement)
+
+
+def as_part_of(parameter: torch.Tensor, layout: TensorLayout) -> TensorLayout:
+    """The gradient or state of one of FSDP1's parameters looks like a plain tensor."""
+    if layout.shape and not is_on_jax(parameter) and torch_distributed.is_flattened(parameter):
+        return replace(layout, placement=UNKNOWN, note=_FLATTENED)
+    return layout
 
 
 def _is_wrapper(tensor: torch.Tensor) -> bool:

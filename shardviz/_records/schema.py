@@ -45,6 +45,7 @@ class SavedOutsideFsdp(TypedDict):
     module: str
     like: str
     trained: bool
+    late: NotRequired[bool]
 
 
 class SavedTensor(TypedDict):
@@ -151,9 +152,11 @@ def to_saved(snapshot: Snapshot) -> Mapping[str, Any]:
 
 def _saved_tensor(tensor: TensorLayout, placement: int) -> dict[str, Any]:
     heads, outside = tensor.heads, tensor.outside_fsdp
-    saved_outside = outside and SavedOutsideFsdp(
-        module=outside.module, like=outside.like, trained=outside.is_trained
-    )
+    saved_outside = outside and {
+        "module": outside.module,
+        "like": outside.like,
+        "trained": outside.is_trained,
+    } | _unless_usual(late=(outside.is_late, False))
     saved_heads = heads and {"dim": heads.dim, "count": heads.count} | _unless_usual(
         fused=(heads.fused, False)
     )
@@ -234,11 +237,13 @@ def _tensor_from(saved: SavedTensor, placements: list[Placement]) -> TensorLayou
         scale_nbytes=saved.get("scale_nbytes", 0),
         strides=saved.get("strides", ()),
         on_meta=saved.get("on_meta", False),
-        outside_fsdp=(
-            OutsideFsdp(outside["module"], outside["like"], outside["trained"]) if outside else None
-        ),
+        outside_fsdp=_outside_from(outside) if outside else None,
         has_style=saved.get("has_style", True),
     )
+
+
+def _outside_from(saved: SavedOutsideFsdp) -> OutsideFsdp:
+    return OutsideFsdp(saved["module"], saved["like"], saved["trained"], saved.get("late", False))
 
 
 def _chip_from(saved: SavedChip) -> Chip:

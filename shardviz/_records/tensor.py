@@ -66,6 +66,8 @@ class OutsideFsdp:
     like: str
     """A parameter that lies on FSDP's mesh and no other, if there is one."""
     is_trained: bool
+    is_late: bool = False
+    """True if FSDP has that module already, so that no further call can take it."""
 
 
 @dataclass(frozen=True, slots=True, repr=False)

@@ -22,7 +22,7 @@ _CHECKS = (
     placement.left_behind,
     ranks.outside_fsdp,
     ranks.plain_weights,
-    ranks.plain_state,
+    ranks.stray_state,
     placement.mixed_meshes,
     copies.needless_copies,
     heads.cut_heads,

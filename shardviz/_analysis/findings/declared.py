@@ -126,7 +126,7 @@ def unlike_parameters(snapshot: Snapshot) -> Iterator[Finding]:
 
 def _follows(placement: Placement, parameter: Placement) -> bool:
     """Whether it lies as its parameter does, or within that, as under ZeRO."""
-    if placement is parameter or not (placement.mesh and parameter.mesh) or placement.unreduced:
+    if placement is parameter or not (placement.mesh and parameter.mesh):
         return True
     if placement.location[1:] == parameter.location[1:]:  # offloading to the host is a choice
         return True

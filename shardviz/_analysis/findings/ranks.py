@@ -1,5 +1,6 @@
 """Findings that only a model with DTensors can have."""
 
+import re
 from collections.abc import Iterator
 
 from shardviz._analysis.findings.copies import is_large_weight, is_material
@@ -9,6 +10,8 @@ from shardviz._records import remedies, words
 from shardviz._records.finding import Finding
 from shardviz._records.snapshot import Snapshot
 from shardviz._records.tensor import TensorLayout
+
+_IN_NO_MODEL = re.compile(r"(^|\.)params\.\d+$")
 
 
 def _plain_and_unpaired(snapshot: Snapshot) -> list[TensorLayout]:
@@ -33,20 +36,34 @@ def plain_weights(snapshot: Snapshot) -> Iterator[Finding]:
         )
 
 
-def plain_state(snapshot: Snapshot) -> Iterator[Finding]:
+def _replaced(snapshot: Snapshot) -> list[TensorLayout]:
+    """DTensors that an optimizer trains and no model has, if the model's lie otherwise."""
+    weights = [t for t in snapshot.tensors if t.kind == "parameter"]
+    shapes, current = {t.shape for t in weights}, {(t.shape, t.placement) for t in weights}
+    return [
+        t
+        for t in snapshot.where(lambda p: p.is_on_ranks and not p.is_ranks_own)
+        if t.kind == "optimizer state" and not t.aliases and _IN_NO_MODEL.search(t.name)
+        if t.shape in shapes and (t.shape, t.placement) not in current
+    ]
+
+
+def stray_state(snapshot: Snapshot) -> Iterator[Finding]:
+    if not snapshot.has_ranks:
+        return
     state = [t for t in _plain_and_unpaired(snapshot) if t.kind == "optimizer state"]
-    if not (large := [tensor for tensor in state if not tensor.is_tiny]):
+    if not (large := [tensor for tensor in state + _replaced(snapshot) if not tensor.is_tiny]):
         return
     if any(tensor.kind == "parameter" for tensor in snapshot.tensors):
-        how, remedy = "and for no parameter here", None
+        how, remedy = "for no parameter here", None
         detail = (
             "An optimizer that was made before the model was sharded trains the old parameters. "
             "Make it afterwards."
         )
     else:
-        how, remedy = "among DTensors", remedies.Shard()
+        how, remedy = "plain, among DTensors", remedies.Shard()
         detail = "Show the model too, to compare them with their parameters."
-    headline = f"{subject(large, 'is', 'are', 'optimizer tensor')} plain, {how}."
+    headline = f"{subject(large, 'is', 'are', 'optimizer tensor')} {how}."
     yield finding("unlike-parameters", "warning", large, total(large), headline, detail, remedy)
 
 

@@ -166,6 +166,9 @@ class RankFixes:
     def _into_fsdp(self, model: Variable, weights: list[TensorLayout], mesh: DeviceMesh) -> Call:
         gaps = [weight.outside_fsdp for weight in weights if weight.outside_fsdp]
         over = _sliced(mesh, [axis for axis in mesh.sizes if axis in storage_axes(self._snapshot)])
+        if any(gap.is_late for gap in gaps):
+            remark = f"{_MESH}; on a fresh model, add these parameters before any fully_shard"
+            return _FSDP, f"fully_shard({model.code}, mesh={over})", remark
         if gaps[0].like:
             over = f"{model.code}.get_parameter({quoted(model.own_name(gaps[0].like))}).device_mesh"
         names = ["" if gap.module == model.prefix else model.own_name(gap.module) for gap in gaps]
