@@ -35,22 +35,36 @@ LEFT_OUT = re.compile(
 NEEDS_ITS_OWN_VALUES = re.compile(
     "linalg|chol|^lu|svd|solve|inverse|det|qr|searchsorted|bucket|nuc"
 )
-KNOWN = {
-    "it takes another of several equal values, or shares their gradient otherwise": (
-        "kthvalue mode median nanmedian msort topk clamp cdist pdist embedding_bag scatter_reduce "
-        "max_unpool1d max_unpool2d max_unpool3d"
+AT_EDGES = r".*values from \["
+KNOWN = [
+    (
+        "it takes another of several equal values, or shares their gradient otherwise",
+        rf"result: other integers|gradient{AT_EDGES}",
+        "kthvalue mode median nanmedian msort topk clamp cdist pdist embedding_bag scatter_reduce",
     ),
-    "it takes the other slope at a kink": (
-        "multi_margin_loss multilabel_margin_loss polar grid_sample grid_sampler_2d grid_sampler_3d"
+    ("an index occurs twice", "gradient", "max_unpool1d max_unpool2d max_unpool3d"),
+    (
+        "it takes the other slope at a kink",
+        f"gradient{AT_EDGES}",
+        "multi_margin_loss multilabel_margin_loss polar "
+        "grid_sample grid_sampler_2d grid_sampler_3d",
     ),
-    "its vectors have other signs, or its matrix isn't as it assumes": "svd eigh pinv lstsq",
-    "it rounds otherwise, where that matters much": (
+    ("its vectors have other signs, or its matrix isn't as it assumes", "", "svd eigh pinv"),
+    (
+        "it rounds otherwise, where that matters much",
+        f"{AT_EDGES}|.*bfloat16",
         "layer_norm native_layer_norm batch_norm native_batch_norm scaled_dot_product_attention "
-        "i0 polygamma digamma logcumsumexp linspace erfcx"
+        "i0 polygamma digamma linspace erfcx grid_sample grid_sampler_2d grid_sampler_3d",
     ),
-    "it gets values for which it isn't defined": "igamma zeta byte",
-}
-REASONS = {name: reason for reason, names in KNOWN.items() for name in names.split()}
+    ("it rounds otherwise, beside values of 10,000", "gradient", "logcumsumexp"),
+    ("it gets values for which it isn't defined", "", "igamma zeta byte"),
+]
+"""Each reason, a pattern for the faults that it excuses, and the ops that have it."""
+
+
+def reason_for(op: str, fault: str) -> str:
+    found = (why for why, faults, ops in KNOWN if op in ops.split() and re.match(faults, fault))
+    return next(found, "")
 
 
 def samples_of(info: Any) -> Iterator[Any]:
@@ -96,17 +110,17 @@ def _drawn(tensor: torch.Tensor, values: list[float]) -> torch.Tensor:
 
 
 def verdict_on(info: Any) -> tuple[str, str]:
-    verdict = "matches", ""
+    verdict, reason = ("matches", ""), ""
     ops = itertools.cycle(filter(None, (info.op, info.method_variant)))  # they go other ways
     for op, sample in zip(ops, samples_of(info), strict=False):
         try:
-            found = next(faults_of(info, op, sample), "")
+            found = list(faults_of(info, op, sample))
         except Exception as error:
-            verdict, found = ("raises", f"{type(error).__name__}: {error!s:.80}".split("\n")[0]), ""
-        if found:
-            reason = REASONS.get(info.name.rpartition(".")[2])
-            return ("differs as known", reason) if reason else ("WRONG", found)
-    return verdict
+            verdict, found = ("raises", f"{type(error).__name__}: {error!s:.80}".split("\n")[0]), []
+        for each in found:
+            if not (reason := reason_for(info.name.rpartition(".")[2], each)):
+                return "WRONG", each
+    return ("differs as known", reason) if reason else verdict
 
 
 def main(pattern: str = "") -> int:

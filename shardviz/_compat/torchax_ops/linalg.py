@@ -55,7 +55,7 @@ def _qr(a: Array, mode: str = "reduced") -> tuple[Array, Array]:
 @stands_for(aten.linalg_householder_product.default)
 def _product_of_reflections(a: Array, tau: Array) -> Array:
     """JAX's own has no gradient, which an orthogonal weight that isn't square needs."""
-    basis = jnp.broadcast_to(jnp.eye(*a.shape[-2:], dtype=a.dtype), a.shape)
+    basis = jnp.broadcast_to(jnp.eye(a.shape[-2], a.shape[-1], dtype=a.dtype), a.shape)
     vectors = jnp.moveaxis(jnp.tril(a, -1) + basis, -1, 0)[: tau.shape[-1], ..., None]
 
     def reflected(q: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
@@ -115,3 +115,21 @@ def _pseudoinverse(
     )
     largest = jnp.linalg.norm(jax.lax.stop_gradient(a), 2, (-2, -1))
     return jnp.linalg.pinv(a, jnp.maximum(rtol, jnp.where(largest > 0, floor / largest, 0)))
+
+
+@stands_for(aten.linalg_lstsq.default)
+def _least_squares(a: Array, b: Array, rcond: Any = None, *, driver: Any = None) -> Any:
+    """JAX differentiates its own through an SVD, which fails where singular values are close."""
+    is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
+    b = b[..., None] if is_vector else b
+    rcond = max(a.shape[-2:]) * jnp.finfo(a.dtype).eps if rcond is None else rcond
+    solution, none = jnp.linalg.pinv(a, rcond) @ b, jnp.zeros(0, a.real.dtype)
+    values = jnp.linalg.svdvals(jax.lax.stop_gradient(a))
+    rank = (values > rcond * values[..., :1]).sum(-1)
+    has_residuals = driver not in (None, "gelsy") and a.shape[-2] > a.shape[-1]
+    return (
+        solution[..., 0] if is_vector else solution,
+        (jnp.abs(a @ solution - b) ** 2).sum(-2) if has_residuals else none,
+        none.astype(rank.dtype) if driver == "gels" else rank,
+        values if driver in ("gelsd", "gelss") else none,
+    )

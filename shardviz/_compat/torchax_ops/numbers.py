@@ -1,7 +1,7 @@
 """Ops whose values or dtype torchax gets wrong, for some of their arguments."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -118,12 +118,33 @@ for _kind in (
     aten.native_layer_norm,
     aten.native_group_norm,
     aten.lgamma,
-    aten.digamma,
     aten.logit,
 ):
     stands_for(_kind.default)(in_float32(theirs(_kind.default)))
 stands_for(aten.mvlgamma.default)(in_float32(jax.scipy.special.multigammaln))
-stands_for(aten.polygamma.default)(lambda n, x: in_float32(partial(jax.lax.polygamma, float(n)))(x))
+
+
+def _polygamma(x: Array, order: int) -> Array:
+    """XLA's series is off below -8, so a negative number is reflected."""
+    is_reflected = (x < 0) & (x != jnp.round(x))
+    own = jnp.where(is_reflected, 1 - x, x)
+    value = jax.lax.polygamma(float(order), own) if order else theirs(aten.digamma.default)(own)
+
+    def pole(turn: Array) -> Array:
+        return jnp.pi / jnp.tan(jnp.pi * turn)
+
+    slope = reduce(lambda function, _: jax.grad(function), range(order), pole)
+    turn = jnp.where(is_reflected, x - jnp.round(x), 0.5)
+    return jnp.where(is_reflected, (-1) ** order * value - jnp.vectorize(slope)(turn), value)
+
+
+stands_for(aten.digamma.default)(lambda x: in_float32(_polygamma)(x, 0))
+stands_for(aten.polygamma.default)(lambda order, x: in_float32(_polygamma)(x, order))
+
+# torchax takes these for the logical ones, and torch's decompositions use them on integers.
+stands_for(aten.__and__.Tensor, aten.__and__.Scalar)(jnp.bitwise_and)
+stands_for(aten.__or__.Tensor, aten.__or__.Scalar)(jnp.bitwise_or)
+stands_for(aten.__xor__.Tensor, aten.__xor__.Scalar)(jnp.bitwise_xor)
 
 
 @stands_for(torch.argsort)

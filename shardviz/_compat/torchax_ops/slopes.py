@@ -291,3 +291,9 @@ def _either(is_first: Any, shared: Any, x: Array, y: Array) -> Array:
 
 stands_for(aten.fmax.default)(partial(_either, jnp.greater_equal, jnp.maximum))
 stands_for(aten.fmin.default)(partial(_either, jnp.less_equal, jnp.minimum))
+
+
+@stands_for(aten.i0.default)
+@in_float32
+def _bessel(x: Array) -> Array:
+    return _flat_at(x == 0, jax.scipy.special.i0, x)
