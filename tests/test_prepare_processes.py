@@ -48,7 +48,17 @@ def test_training_and_saving(tmp_path):
         if rank:  # so that only one process still has this copy on the host
             sv.check(model)
             del kept
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, is_main_process=rank == 0)
+
+        def full_disk(*_, **__):
+            raise OSError("No space left")
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("transformers.modeling_utils.safe_save_file", full_disk)
+            for path, cause in ((folder, "No space"), (f"{folder}/config.json/a", "Not a dir")):
+                with pytest.raises(Exception, match="Another process" if rank else cause):
+                    model.save_pretrained(path, max_shard_size="20KB")
+        assert model(**text(0)).loss.isfinite()
         assert_same_state(type(model).from_pretrained(folder), expected, atol=2e-4)
         assert b"lm_head" not in open(f"{folder}/model.safetensors", "rb").read()
     """

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -85,7 +86,10 @@ def _detached_on_host(tensor: torch.Tensor) -> torch.Tensor:
 def install(model: torch.nn.Module, placement: Placer, remat: str) -> None:
     """Also on the transformers models within, since `generate` calls those, and their encoders."""
     inner = (module for module in model.modules() if transformers_facts.is_model(module))
-    around = {"save_pretrained": saving.save, transformers_facts.CACHE_MAKER: decoding.make_cache}
+    around: dict[str, Callable[..., Any]] = {
+        "save_pretrained": partial(saving.save, placement),
+        transformers_facts.CACHE_MAKER: decoding.make_cache,
+    }
     for module in dict.fromkeys([model, *inner]):
         vars(module)["forward"] = PreparedForward(module, model, placement, remat)
         for name, function in around.items():

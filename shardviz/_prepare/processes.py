@@ -1,7 +1,8 @@
-"""Checks that the processes of a mesh agree, since each takes its shards from its own values."""
+"""Keeps the processes of a mesh in step, and checks that they have the same values to shard."""
 
+import contextlib
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -25,6 +26,28 @@ def of_each_device(own: Any, devices: Collection[jax.Device]) -> np.ndarray:
     rows = np.broadcast_to(own, (len(devices), *np.shape(own)))
     placed = arrays.from_host(rows, NamedSharding(line, PartitionSpec("devices")))
     return multihost_utils.process_allgather(placed, tiled=True)
+
+
+def is_first(mesh: Mesh) -> bool:
+    return jax.process_index() == min(device.process_index for device in mesh.devices.flat)
+
+
+@contextlib.contextmanager
+def failing_together(mesh: Mesh, doing: str) -> Iterator[None]:
+    """The processes leave the block together, and if one raises in it, so do the others."""
+
+    def any_failed(has_failed: bool) -> bool:
+        return mesh.is_multi_process and bool(
+            of_each_device(has_failed, mesh.devices.ravel()).any()
+        )
+
+    try:
+        yield
+    except Exception:
+        any_failed(True)
+        raise
+    if any_failed(False):
+        raise RuntimeError(f"Another process failed to {doing}. Its own error says why.")
 
 
 def require_same_weights(mesh: Mesh, tensors: Mapping[str, Any]) -> None:
