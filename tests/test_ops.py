@@ -159,6 +159,8 @@ def test_torchax_still_draws_alike_for_every_row(torchax_alone):
 def test_torchax_still_needs_it(name, torchax_alone):
     if name in ("atan2", "ldexp", "antialias") and torch.__version__ < "2.13":
         pytest.skip("This fault came with a later torch or JAX.")
+    if name == "i0" and jax.__version_info__ >= (0, 12):
+        pytest.skip("JAX has mended this, and the stand-in can go once no older one is supported.")
     try:
         found = fault_in(name)
     except Exception as error:

@@ -15,8 +15,8 @@ from shardviz._runtime.inplace import aliases
 _copies: dict[int, tuple[Any, Any]] = {}
 
 
-class Storage(NamedTuple):
-    """Enough of one to tell which tensors are tied. It points at no memory."""
+class StorageMark(NamedTuple):
+    """Enough of a storage to tell which tensors are tied. It points at no memory."""
 
     identity: int
     size: int

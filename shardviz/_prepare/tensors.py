@@ -146,7 +146,7 @@ class Resident(torchax_tensors.watched_class(aliases.refresh, aliases.unlink)): 
 
     def untyped_storage(self) -> Any:
         array, _ = host_copies.lies_in(self)
-        return host_copies.Storage(id(array), array.nbytes)
+        return host_copies.StorageMark(id(array), array.nbytes)
 
     def __repr__(self) -> str:
         array = self.jax()
