@@ -88,6 +88,12 @@ class Lab:
         return tab
 
 
+def _address_in(runtime):
+    """None until the server, which listens by then, has written all of its file."""
+    with contextlib.suppress(StopIteration, json.JSONDecodeError):
+        return json.loads(next(runtime.glob("jpserver-*.json")).read_text())["url"]
+
+
 @contextlib.contextmanager
 def jupyterlab(folder: Path):
     """A server on loopback, with its own settings, that asks nothing of the internet."""
@@ -113,11 +119,10 @@ def jupyterlab(folder: Path):
     ):
         try:
             deadline = time.monotonic() + PATIENCE_MS / 1000
-            while "is running at" not in (folder / "server.log").read_text():
+            while not (url := _address_in(runtime)):
                 assert server.poll() is None, (folder / "server.log").read_text()
                 assert time.monotonic() < deadline, "JupyterLab did not start"
                 time.sleep(0.2)
-            url = json.loads(next(runtime.glob("jpserver-*.json")).read_text())["url"]
             yield Lab(folder, url, token)
         finally:
             server.terminate()
