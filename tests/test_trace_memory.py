@@ -263,6 +263,32 @@ def test_ctrl_c_anywhere_leaves_the_model_as_it_was(mesh):
     np.testing.assert_allclose(sv.interop.JittableModule(model)(x).jax(), expected, atol=1e-6)
 
 
+def test_ctrl_c_while_torch_is_being_hooked_leaves_it_as_it_was():
+    from torch.autograd.function import _SingleLevelFunction
+    from torchax.tensor import Tensor
+
+    def attributes():
+        return [dict(vars(owner)) for owner in (Tensor, _SingleLevelFunction)]
+
+    def tracer(frame, event, _):
+        if event == "line" and next(lines) == at:
+            raise KeyboardInterrupt
+        return tracer if frame.f_code.co_name == "_replace" else None
+
+    with sv.keep_sharding():
+        pass
+    before = attributes()
+    for at in range(1, 100):  # noqa: B007  # the tracer reads it
+        lines = itertools.count(1)
+        sys.settrace(tracer)
+        try:
+            with pytest.raises(KeyboardInterrupt), sv.keep_sharding():
+                pass
+        finally:
+            sys.settrace(None)
+        assert attributes() == before
+
+
 def test_ctrl_c_does_not_wait_for_the_compiler():
     release = threading.Event()
 

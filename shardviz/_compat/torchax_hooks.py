@@ -152,8 +152,13 @@ def _replace(owner: object, name: str, value: object) -> None:
     if name in vars(owner):
         _installed.callback(setattr, owner, name, vars(owner)[name])
     else:
-        _installed.callback(delattr, owner, name)
+        _installed.callback(_remove, owner, name)
     setattr(owner, name, value)
+
+
+def _remove(owner: object, name: str) -> None:
+    if name in vars(owner):  # Ctrl-C may have come before it was set
+        delattr(owner, name)
 
 
 @dataclass(frozen=True)
