@@ -99,6 +99,10 @@ CASES = {
     "avg_pool": (lambda x: f.avg_pool2d(x, 3, 2, 1, ceil_mode=True), IMAGES),
     "adaptive_max_pool": (lambda x: f.adaptive_max_pool2d(x, (4, 3), True), IMAGES),
     "dilated max_pool": (lambda x: f.max_pool2d(x, 2, 2, 1, 2, True), IMAGES),
+    "tied max_pool": (
+        lambda x: f.max_pool2d(x, (3, 2), padding=1, return_indices=True),
+        normal(8, 2, 6, 6).detach().round().requires_grad_(),
+    ),
     "max_unpool": (lambda x: f.max_unpool2d(*f.max_pool2d(x, 2, return_indices=True), 2), IMAGES),
     "antialias": (lambda x: f.interpolate(x, (3, 11), mode="bicubic", antialias=True), IMAGES),
     "bicubic": (lambda x: f.interpolate(x[None, None], (3, 511), mode="bicubic"), NARROW),

@@ -11,7 +11,14 @@ import torch
 from torch.nn import functional
 
 from shardviz._compat.torch_modes import plain_torch
-from shardviz._compat.torchax_ops.table import aten, in_float32, left_to_torch, stands_for, theirs
+from shardviz._compat.torchax_ops.table import (
+    aten,
+    floating,
+    in_float32,
+    left_to_torch,
+    stands_for,
+    theirs,
+)
 
 Array = jax.Array
 
@@ -94,6 +101,25 @@ def _adaptive_max_pool(x: Array, output_size: list[int]) -> tuple[Array, Array]:
     )
 
 
+def _first_greatest(x: Array, *options: list[int], ceil_mode: bool) -> Array:
+    """Each window's flat index. Of equal values, torchax takes whichever XLA meets first."""
+    kernel, strides, _ = options
+    sizes, ones = x.shape[-len(kernel) :], [1] * (x.ndim - len(kernel))
+    edges = [(0, 0)] * len(ones) + [
+        (pad, max(0, _starts(size, width, step, pad, ceil_mode)[-1] + width - size))
+        for size, width, step, pad in zip(sizes, *options, strict=True)
+    ]
+
+    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, ...]:
+        wins = (a[0] > b[0]) | (a[0] != a[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return tuple(jnp.where(wins, *pair) for pair in zip(a, b, strict=True))
+
+    count = math.prod(sizes)
+    pairs = floating(x), jnp.broadcast_to(jnp.arange(count).reshape(sizes), x.shape)
+    start = np.array(-np.inf, pairs[0].dtype), np.array(count, pairs[1].dtype)
+    return jax.lax.reduce_window(pairs, start, better, ones + kernel, ones + strides, edges)[1]
+
+
 def _max_pool(
     rank: int,
     x: Array,
@@ -108,7 +134,8 @@ def _max_pool(
         _each(rank, each) for each in (kernel_size, stride or kernel_size, padding, dilation)
     ]
     if max(options[-1]) == 1:
-        return theirs(aten.max_pool2d_with_indices.default)(x, *options, ceil_mode)
+        values, _ = theirs(aten.max_pool2d_with_indices.default)(x, *options, ceil_mode)
+        return values, _first_greatest(jax.lax.stop_gradient(x), *options[:3], ceil_mode=ceil_mode)
     windows = [
         [
             [at for at in range(start, start + width * gap, gap) if 0 <= at < size]
