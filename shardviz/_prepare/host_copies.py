@@ -34,9 +34,8 @@ def lies_in(tensor: JaxTensor) -> tuple[jax.Array, int]:
     Savers tell ties from the addresses of a tensor's first and last elements, so a view's address
     must lie in its base's copy.
     """
-    if aliases.is_view(tensor) and isinstance(
-        (link := aliases.link_of(tensor)).memory, aliases.Memory
-    ):
+    link = aliases.link_of(tensor) if aliases.is_view(tensor) else None
+    if link and isinstance(link.memory, aliases.Memory):
         return link.memory.array, link.window.offset * tensor.dtype.itemsize
     return tensor.jax(), 0
 

@@ -37,9 +37,7 @@ def failing_together(mesh: Mesh, doing: str) -> Iterator[None]:
     """The processes leave the block together, and if one raises in it, so do the others."""
 
     def any_failed(has_failed: bool) -> bool:
-        return mesh.is_multi_process and bool(
-            of_each_device(has_failed, mesh.devices.ravel()).any()
-        )
+        return mesh.is_multi_process and any(of_each_device(has_failed, mesh.devices.ravel()))
 
     try:
         yield
