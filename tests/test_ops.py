@@ -161,7 +161,7 @@ def test_torchax_still_draws_alike_for_every_row(torchax_alone):
 
 @pytest.mark.parametrize("name", [name for name in (*CASES, *DRAWS) if "multinomial" not in name])
 def test_torchax_still_needs_it(name, torchax_alone):
-    if name in ("atan2", "ldexp", "antialias") and torch.__version__ < "2.13":
+    if name in ("atan2", "ldexp", "antialias", "tied max_pool") and torch.__version__ < "2.13":
         pytest.skip("This fault came with a later torch or JAX.")
     if name == "i0" and jax.__version_info__ >= (0, 12):
         pytest.skip("JAX has mended this, and the stand-in can go once no older one is supported.")
