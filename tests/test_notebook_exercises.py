@@ -323,5 +323,6 @@ def test_a_new_layer_is_plain(nb):
     nb.run('mended = sharded("mlp")')
     nb.run(nb.quote("mended.lm_head = torch.nn.Linear(512, 4096)"))
     assert [(f.code, f.names) for f in sv.layout(nb.mended).findings] == [
-        ("replicated", ("lm_head.weight",))
+        ("replicated", ("lm_head.weight",)),
+        ("outside-fsdp", ("lm_head.weight", "lm_head.bias")),
     ]
