@@ -69,10 +69,6 @@ class FixedLayer(cache_utils.CacheLayerMixin):
         self.length = min(count, self.length) if count > 0 else self.length + count
 
 
-def decoder_part(cache: Any) -> Any:
-    return getattr(cache, "self_attention_cache", cache)
-
-
 def allows_fixed_cache(model: Any) -> bool:
     """Another may take its queries to be the last of the cache, as GPT-Neo does."""
     return getattr(model, "_can_compile_fullgraph", False)

@@ -25,6 +25,10 @@ def is_cache(value: Any) -> bool:
     return _derives_from(type(value), "cache_utils", "Cache")
 
 
+def decoder_part(cache: Any) -> Any:
+    return getattr(cache, "self_attention_cache", cache)
+
+
 @cache
 def register(cls: type) -> None:
     """Does nothing for other classes, or for one that the user has registered."""
@@ -71,6 +75,7 @@ def _join_cache(cls: Any, static: Any, values: Any) -> Any:
     vars(holder).update(zip(names, values, strict=True))
     vars(holder).update((name, structure.unflatten(parts)) for name, structure, parts in settings)
     if "device" in vars(holder):  # a layer makes its positions there, and sends its indices
-        for tensor in (leaf for leaf in jax.tree.leaves(values) if hasattr(leaf, "jax")):
-            holder.device = torch.device(tensor.device)
+        devices = (leaf.device for leaf in jax.tree.leaves(values) if hasattr(leaf, "jax"))
+        if (device := next(devices, None)) is not None:
+            holder.device = torch.device(device)
     return holder

@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardviz._compat.aten_ops import Args, Kwargs
-from shardviz._compat.transformers_trees import is_cache
+from shardviz._compat.transformers_trees import decoder_part, is_cache
 from shardviz._prepare import programs
 from shardviz._prepare.tensors import Resident
 from shardviz._runtime import activation_axes
@@ -57,7 +57,7 @@ def make_cache(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
     result = theirs(*args, **kwargs)
     keywords, length = caches.keywords_and_length(theirs, args, kwargs)
-    for part in (caches.decoder_part(value) for value in keywords.values() if is_cache(value)):
+    for part in (decoder_part(value) for value in keywords.values() if is_cache(value)):
         is_allowed = caches.allows_fixed_cache(theirs.__self__)  # type: ignore[attr-defined]
         if is_allowed and caches.can_be_fixed(part) and not keywords.get("output_attentions"):
             _growing_layers[part], room = part.layers, _rounded(length, _LEAST_ROOM)
@@ -70,7 +70,7 @@ def make_cache(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def call(run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """`run(args, kwargs, donated)`, padded to fixed sizes if it has such a cache."""
     whole = next(filter(is_cache, kwargs.values()), None)
-    part: Any = getattr(whole, "self_attention_cache", whole)
+    part = decoder_part(whole)
     if whole is None or not _fixed_layers(whole):
         return run(args, kwargs)
     growing = _growing_layers.pop(part, None)
@@ -84,7 +84,7 @@ def call(run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
 
 
 def _padded_call(run: Callable[..., Any], args: Args, kwargs: Kwargs, whole: Any) -> Any:
-    part, layers = getattr(whole, "self_attention_cache", whole), _fixed_layers(whole)
+    part, layers = decoder_part(whole), _fixed_layers(whole)
     prefix, is_recurrent = "" if part is whole else "decoder_", len(layers) < len(part.layers)
     kwargs = {**kwargs, "input_ids": args[0]} if args else kwargs
     tokens = kwargs.get(f"{prefix}input_ids")
@@ -122,8 +122,7 @@ def _padded_call(run: Callable[..., Any], args: Args, kwargs: Kwargs, whole: Any
 
 
 def _fixed_layers(whole: Any) -> list[Any]:
-    part = getattr(whole, "self_attention_cache", whole)
-    return [layer for layer in part.layers if isinstance(layer, _layer_class())]
+    return [layer for layer in decoder_part(whole).layers if isinstance(layer, _layer_class())]
 
 
 def _set_lengths(whole: Any, length: Any) -> None:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from torch.nn import functional
+from torchax.ops import jaten
 
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_ops.table import (
@@ -42,6 +43,19 @@ def _starts(size: int, reach: int, stride: int, padding: int, ceil_mode: bool) -
     return range(-padding, min(last + 1, size), stride)
 
 
+def _over_windows(
+    x: Any, start: Any, combine: Any, sizes: tuple[int, ...], *options: list[int], ceil_mode: bool
+) -> Any:
+    """Reduces an array of these sizes, or several, by torch's kernel, strides and padding."""
+    kernel, strides, _ = options
+    ones = [1] * (len(sizes) - len(kernel))
+    edges = [(0, 0)] * len(ones) + [
+        (pad, max(0, _starts(size, width, step, pad, ceil_mode)[-1] + width - size))
+        for size, width, step, pad in zip(sizes[len(ones) :], *options, strict=True)
+    ]
+    return jax.lax.reduce_window(x, start, combine, ones + kernel, ones + strides, edges)
+
+
 @in_float32
 def _average_pool(
     x: Array,
@@ -57,16 +71,14 @@ def _average_pool(
     kernel, strides, pads = (
         _each(rank, each) for each in (kernel_size, stride or kernel_size, padding)
     )
-    counts, edges = [], [(0, 0)] * (x.ndim - rank)
+    counts = []
     for size, width, step, pad in zip(x.shape[-rank:], kernel, strides, pads, strict=True):
         starts, counted = (
             np.array(_starts(size, width, step, pad, ceil_mode)),
             pad * count_include_pad,
         )
         counts.append(np.minimum(starts + width, size + counted) - np.maximum(starts, -counted))
-        edges.append((pad, max(0, int(starts[-1]) + width - size)))
-    ones = [1] * (x.ndim - rank)
-    sums = jax.lax.reduce_window(x, 0.0, jax.lax.add, ones + kernel, ones + strides, edges)
+    sums = _over_windows(x, 0.0, jax.lax.add, x.shape, kernel, strides, pads, ceil_mode=ceil_mode)
     return sums / (divisor_override or reduce(np.multiply.outer, counts))
 
 
@@ -103,21 +115,15 @@ def _adaptive_max_pool(x: Array, output_size: list[int]) -> tuple[Array, Array]:
 
 def _first_greatest(x: Array, *options: list[int], ceil_mode: bool) -> Array:
     """Each window's flat index. Of equal values, torchax takes whichever XLA meets first."""
-    kernel, strides, _ = options
-    sizes, ones = x.shape[-len(kernel) :], [1] * (x.ndim - len(kernel))
-    edges = [(0, 0)] * len(ones) + [
-        (pad, max(0, _starts(size, width, step, pad, ceil_mode)[-1] + width - size))
-        for size, width, step, pad in zip(sizes, *options, strict=True)
-    ]
 
     def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, ...]:
         wins = (a[0] > b[0]) | (a[0] != a[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
         return tuple(jnp.where(wins, *pair) for pair in zip(a, b, strict=True))
 
-    count = math.prod(sizes)
+    count = math.prod(sizes := x.shape[-len(options[0]) :])
     pairs = floating(x), jnp.broadcast_to(jnp.arange(count).reshape(sizes), x.shape)
     start = np.array(-np.inf, pairs[0].dtype), np.array(count, pairs[1].dtype)
-    return jax.lax.reduce_window(pairs, start, better, ones + kernel, ones + strides, edges)[1]
+    return _over_windows(pairs, start, better, x.shape, *options, ceil_mode=ceil_mode)[1]
 
 
 def _max_pool(
@@ -134,7 +140,7 @@ def _max_pool(
         _each(rank, each) for each in (kernel_size, stride or kernel_size, padding, dilation)
     ]
     if max(options[-1]) == 1:
-        values, _ = theirs(aten.max_pool2d_with_indices.default)(x, *options, ceil_mode)
+        values = jaten.max_pool(x, *options, ceil_mode)
         return values, _first_greatest(jax.lax.stop_gradient(x), *options[:3], ceil_mode=ceil_mode)
     windows = [
         [
