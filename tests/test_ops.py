@@ -110,6 +110,7 @@ CASES = {
     "logdet": (lambda a: torch.logdet(-a), POSITIVE.detach()),
     "qr": (lambda a: linalg.qr(a[:, :2], "complete").Q.abs(), SQUARE.detach()),
     "householder": (lambda a: linalg.householder_product(a[:, :2], a[0, :2]), SQUARE),
+    "ldl": (lambda a: linalg.ldl_factor_ex(a + a.T), SQUARE.detach()),
     "lstsq": (lambda a, b: linalg.lstsq(a, b).solution, torch.eye(3).requires_grad_(), SQUARE),
     "cholesky": (lambda a: linalg.cholesky(a, upper=True), POSITIVE),
     "cholesky_inverse": (lambda a: a.cholesky_inverse(upper=True), POSITIVE.detach().triu()),

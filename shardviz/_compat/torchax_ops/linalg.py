@@ -4,8 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 
+from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_ops.table import aten, stands_for
 
 Array = jax.Array
@@ -95,6 +97,19 @@ def _solve_by_factor(b: Array, factor: Array, upper: bool = False) -> Array:
 @stands_for(aten.cholesky_inverse.default)
 def _invert_by_factor(factor: Array, upper: bool = False) -> Array:
     return _solve_by_factor(jnp.eye(factor.shape[-1], dtype=factor.dtype), factor, upper)
+
+
+@stands_for(aten.linalg_ldl_factor_ex.default)
+def _ldl(a: Array, *, hermitian: bool = False, check_errors: bool = False) -> Any:
+    """JAX has none, and torchax's gives NaN unless the matrix is positive definite."""
+
+    def on_host(values: Any) -> Any:
+        with plain_torch():
+            parts = torch.linalg.ldl_factor_ex(torch.tensor(np.array(values)), hermitian=hermitian)
+            return tuple(part.numpy() for part in parts)
+
+    results = a, jnp.zeros(a.shape[:-1], jnp.int32), jnp.zeros(a.shape[:-2], jnp.int32)
+    return jax.pure_callback(on_host, results, jax.lax.stop_gradient(a), vmap_method="expand_dims")
 
 
 @stands_for(aten._linalg_eigh.default)
