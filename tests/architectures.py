@@ -194,7 +194,10 @@ def generation(model_type):
                 output_logits=True,
                 return_dict_in_generate=True,
             )
-        return torch.stack([each.cpu() for each in found.logits]), counts[-1] == counts[-2]
+        has_cache = any(key not in ("sequences", "logits") for key in found)
+        steady = "fixed cache" if has_cache else "no cache"
+        how = steady if counts[-1] == counts[-2] else "compiles each token"
+        return torch.stack([each.cpu() for each in found.logits]), how
 
     try:
         expected, _ = logits()
@@ -202,8 +205,8 @@ def generation(model_type):
         return "not on the CPU"
     try:
         sv.Mesh(MESH, sv.ParallelSharder(fsdp="data", tensor="model")).prepare(model)
-        found, is_fixed = logits()
+        found, how = logits()
     except Exception as error:
         return f"raises {_first_line(error)}"
     error = (found - expected).abs().max() / expected.abs().max()
-    return "wrong" if not error < 2e-4 else "fixed cache" if is_fixed else "compiles each token"
+    return how if error < 2e-4 else "wrong"

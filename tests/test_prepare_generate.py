@@ -2,13 +2,15 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import transformers as hf
 
 import shardviz as sv
-from architectures import generation, tiny_model
+from architectures import generation, model_types, tiny_model
 from scripts import PROMPTS, made
+from shardviz._compat import transformers_generation as facts
 from support import compilations, llama, sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -71,8 +73,88 @@ def test_decoding_keeps_to_a_sliding_window(mesh):
     assert mesh.prepare(model).generate(**PROMPTS, max_new_tokens=6).tolist() == expected.tolist()
 
 
+def known(name):
+    if name not in model_types():
+        pytest.skip(f"this transformers has no {name}")
+    return name
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["gpt_neo", "xglm"])
-def test_a_model_that_needs_its_caches_length_gets_one_that_grows(name):
-    """GPT-Neo takes its queries to be the last of the keys, and XGLM reads the length in Python."""
-    assert generation(name) == "compiles each token"
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        ("falcon_h1", "fixed cache"),  # keys beside a recurrent state
+        ("gpt_neo", "no cache"),
+        sweep("deepseek_v32", "fixed cache"),
+        sweep("deepseek_v4", "fixed cache"),
+        sweep("bert", "fixed cache"),
+        sweep("rwkv", "fixed cache"),
+        sweep("xglm", "no cache"),
+        sweep("git", "compiles each token"),
+    ],
+)
+def test_a_model_that_declares_no_fixed_cache(name, how):
+    assert generation(known(name)) == how
+
+
+def assert_same_logits(mesh, expected, **options):
+    """Returns how many programs the prepared model compiled."""
+    options |= {"eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+    model = mesh.prepare(copy.deepcopy(expected.eval()))
+    with compilations() as compiled:
+        found = model.generate(**PROMPTS, **options).logits
+    wanted = expected.generate(**PROMPTS, **options).logits
+    torch.testing.assert_close([each.cpu() for each in found], list(wanted), atol=1e-4, rtol=1e-4)
+    return len(compiled)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["llama", sweep("gpt_neo")])
+def test_generating_without_a_cache_compiles_for_each_power_of_two(mesh, name):
+    model = tiny_model(name)[0]
+    assert_same_logits(mesh, model, max_new_tokens=1, use_cache=False)  # compiles what all share
+    assert assert_same_logits(mesh, model, max_new_tokens=20, use_cache=False) == 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_padding_stays_within_the_table_of_positions(mesh):
+    torch.manual_seed(0)
+    config = hf.OpenAIGPTConfig(vocab_size=32, n_positions=10, n_embd=16, n_layer=1, n_head=2)
+    assert_same_logits(mesh, hf.OpenAIGPTLMHeadModel(config), max_new_tokens=5)
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [peft.PrefixTuningConfig, peft.PromptTuningConfig])
+def test_a_learnt_prompt_keeps_its_cache(mesh, kind):
+    config = kind(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model = peft.get_peft_model(tiny_model("gpt_neo")[0], config)
+    assert_same_logits(mesh, model, max_new_tokens=3)
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_whose_cache_changes_its_logits_keeps_it(mesh):
+    """Without `is_decoder`, earlier tokens would see later ones."""
+    model = tiny_model("roformer")[0]
+    model.config.is_decoder = False
+    assert_same_logits(mesh, type(model)(model.config), max_new_tokens=3)
+
+
+def test_transformers_still_does_not_declare_what_copes_with_a_fixed_cache():
+    """Drop a model type that does from _compat/transformers_generation.py."""
+    names = facts.TAKE_A_FIXED_CACHE & set(model_types())
+    classes = {name: hf.MODEL_FOR_CAUSAL_LM_MAPPING[hf.CONFIG_MAPPING[name]] for name in names}
+    assert len(classes) > 20
+    assert {name for name, each in classes.items() if each._can_compile_fullgraph} == set()
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", sorted(facts.NEED_NO_CACHE | facts.IGNORE_THE_MASK))
+def test_a_model_still_needs_its_exception(name, monkeypatch):
+    """If not, drop it from _compat/transformers_generation.py."""
+    monkeypatch.setattr(facts, "NEED_NO_CACHE", ())
+    monkeypatch.setattr(facts, "IGNORE_THE_MASK", ())
+    monkeypatch.setattr(facts, "TAKE_A_FIXED_CACHE", [name])
+    assert generation(name) != "fixed cache"

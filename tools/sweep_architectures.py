@@ -63,7 +63,8 @@ def main(chosen: list[str]) -> int:
         f"were built match ({count('matches') / built:.0%}), {count('raises')} raise, and "
         f"{count('wrong')} give wrong values.",
         f"Another {count('not built')} were not built. {generating('fixed cache')} generate on a "
-        f"fixed cache, and {generating('compiles each token')} compile each token.\n",
+        f"fixed cache, {generating('no cache')} on none, and {generating('compiles each token')} "
+        "compile each token.\n",
         "| Model type | Result | Generating | Collectives, or the cause |\n|---|---|---|---|",
     ]
     in_order = sorted(rows.items(), key=lambda row: (row[1][0] != "matches", row[1][0], row[0]))

@@ -1,8 +1,8 @@
-"""A layer of fixed size for transformers' caches, and where `generate` makes a cache."""
+"""Layers of fixed size for transformers' caches."""
 
-import inspect
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,10 @@ from transformers import cache_utils
 
 from shardviz._compat.torchax_tensors import wrap
 
-_GROWING = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _OF_ONE_SIZE = ("LinearAttentionLayer", "DummyLayer")
 
 
-class FixedLayer(cache_utils.CacheLayerMixin):
+class FixedLayer(cache_utils.DynamicLayer):
     """Has `room` positions, of which `length` are filled. A sliding window is left to the mask.
 
     `length` is a number between calls and a tensor within one, so that no program depends on it.
@@ -24,24 +23,26 @@ class FixedLayer(cache_utils.CacheLayerMixin):
     is_sliding, is_croppable = False, True
     hold: Callable[[jax.Array], jax.Array] = staticmethod(lambda array: array)
 
-    def __init__(self, room: int) -> None:
-        super().__init__()
-        self.room = room
-        self.length: Any = 0
+    room: int
+    length: Any
+    is_initialized: bool
+
+    @classmethod
+    def instead_of(cls, empty: object, room: int) -> Self:
+        layer = object.__new__(cls)
+        layer.__dict__ = copy.deepcopy(vars(empty)) | {"room": room, "length": 0}
+        return layer
 
     @property
     def is_compileable(self) -> bool:
         """Within a call, this makes models build their masks. Outside, `generate` would."""
         return torch.is_tensor(self.length)
 
-    def lazy_initialization(self, keys: Any, values: Any) -> None:
-        shapes = ((*x.shape[:2], self.room, x.shape[3]) for x in (keys, values))
-        self.keys, self.values = (wrap(jnp.zeros(shape, keys.jax().dtype)) for shape in shapes)
-        self.is_initialized = True
-
     def update(self, keys: Any, values: Any, *_: object, **__: object) -> tuple[Any, Any]:
         if not self.is_initialized:
-            self.lazy_initialization(keys, values)
+            shapes = ((*x.shape[:2], self.room, x.shape[3]) for x in (keys, values))
+            self.keys, self.values = (wrap(jnp.zeros(shape, keys.jax().dtype)) for shape in shapes)
+            self.is_initialized = True
 
         def written(old: Any, new: Any) -> Any:
             new = new.jax().astype(old.jax().dtype)
@@ -69,28 +70,58 @@ class FixedLayer(cache_utils.CacheLayerMixin):
         self.length = min(count, self.length) if count > 0 else self.length + count
 
 
-def allows_fixed_cache(model: Any) -> bool:
-    """Another may take its queries to be the last of the cache, as GPT-Neo does."""
-    return getattr(model, "_can_compile_fullgraph", False)
+class FixedHybridLayer(FixedLayer, cache_utils.LinearAttentionLayer):
+    """Keys and values beside a recurrent state."""
+
+    _recurrent: Any = cache_utils.LinearAttentionLayer
+    lazy_initialization = _recurrent.lazy_initialization
+
+    def reorder_cache(self, beams: Any) -> None:
+        super().reorder_cache(beams)
+        self._recurrent.reorder_cache(self, beams)
+
+    def reset(self) -> None:
+        super().reset()
+        self._recurrent.reset(self)
+
+    def crop(self, count: int) -> None:
+        self._recurrent.crop(self, count)
+        super().crop(count)
+
+
+_FIXED: dict[str, type[FixedLayer]] = {
+    "DynamicLayer": FixedLayer,
+    "DynamicSlidingWindowLayer": FixedLayer,
+    "LinearAttentionAndFullAttentionLayer": FixedHybridLayer,
+    "LinearAttentionAndSlidingWindowAttentionLayer": FixedHybridLayer,
+}
+
+if hasattr(cache_utils, "DynamicCompressedLayer"):
+
+    class FixedCompressedLayer(cache_utils.DynamicCompressedLayer, FixedLayer):
+        """Keys and values beside a sparse attention's index, which is as long as the mask."""
+
+        def update_compressed_states(
+            self, states: Any, mask: Any, count: int, group: int, name: str, *rest: Any
+        ) -> Any:
+            self.compressed_states.setdefault(name, states[:, :0])  # else it takes the prompt's
+            return super().update_compressed_states(states, mask, count, group, name, *rest)
+
+    _FIXED["DynamicCompressedLayer"] = FixedCompressedLayer
+    _FIXED["DynamicSlidingWindowCompressedLayer"] = FixedCompressedLayer
+
+
+def fixed_class(layer: object) -> Any:
+    return _FIXED.get(type(layer).__name__)
+
+
+def is_recurrent(layer: object) -> bool:
+    return isinstance(layer, cache_utils.LinearAttentionLayer)
 
 
 def can_be_fixed(cache: Any) -> bool:
-    """Whether it is empty, and nothing in it grows but plain keys and values."""
+    """Whether it is empty, and whatever grows in it has a fixed form."""
     is_plain = type(cache) is cache_utils.DynamicCache and not getattr(cache, "offloading", False)
-    is_known = is_plain and all(grows(layer) or keeps_its_size(layer) for layer in cache.layers)
-    return is_known and any(map(grows, cache.layers)) and not cache.get_seq_length()
-
-
-def grows(layer: object) -> bool:
-    return type(layer).__name__ in _GROWING
-
-
-def keeps_its_size(layer: object) -> bool:
-    """As a recurrent layer's state does."""
-    return type(layer).__name__ in _OF_ONE_SIZE
-
-
-def keywords_and_length(make: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, int]:
-    """From the call that makes a cache, the model's keywords and the most positions it needs."""
-    given = inspect.signature(make).bind(*args, **kwargs).arguments
-    return given["model_kwargs"], given["max_cache_length"]
+    growing = [each for each in cache.layers if type(each).__name__ not in _OF_ONE_SIZE]
+    is_known = is_plain and bool(growing) and all(map(fixed_class, growing))
+    return is_known and not cache.get_seq_length()

@@ -27,10 +27,6 @@ def declared_ties(model: Any) -> dict[str, str]:
     return dict(getattr(model, "all_tied_weights_keys", None) or {})
 
 
-CACHE_MAKER = "_prepare_cache_for_generation"
-"""The method in which `generate` makes its cache."""
-
-
 def is_called_by_trainer() -> bool:
     frames = (frame for frame, _ in traceback.walk_stack(None))
     return any(frame.f_globals.get("__name__") == "transformers.trainer" for frame in frames)

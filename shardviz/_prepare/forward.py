@@ -74,7 +74,7 @@ class PreparedForward:
         if type(count := kwargs.get("num_items_in_batch")) in (int, float):
             kwargs["num_items_in_batch"] = np.array(count, np.float32)  # it changes every step
         try:
-            return decoding.call(self._run, args, kwargs)
+            return decoding.call(self._module, self._run, args, kwargs)
         except programs.NEEDS_VALUES as error:
             raise RuntimeError(
                 f"{type(self._module).__name__} reads a tensor's values in Python, as `.item()` "

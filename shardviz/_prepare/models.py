@@ -9,6 +9,7 @@ import torch
 from jax.sharding import Mesh
 
 from shardviz._compat import torch_disguise, transformers_facts
+from shardviz._compat.transformers_generation import CACHE_MAKER
 from shardviz._prepare import clipping, decoding, processes, saving
 from shardviz._prepare.forward import PreparedForward
 from shardviz._prepare.optimizers import prepare_optimizer, serve_optimizers_of
@@ -88,7 +89,7 @@ def install(model: torch.nn.Module, placement: Placer, remat: str) -> None:
     inner = (module for module in model.modules() if transformers_facts.is_model(module))
     around: dict[str, Callable[..., Any]] = {
         "save_pretrained": partial(saving.save, placement),
-        transformers_facts.CACHE_MAKER: decoding.make_cache,
+        CACHE_MAKER: decoding.make_cache,
     }
     for module in dict.fromkeys([model, *inner]):
         vars(module)["forward"] = PreparedForward(module, model, placement, remat)
