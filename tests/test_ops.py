@@ -3,6 +3,8 @@
 `make ops` compares all of torch's ops, on many more samples.
 """
 
+import operator
+
 import jax
 import pytest
 import torch
@@ -171,6 +173,34 @@ def test_torchax_still_needs_it(name, torchax_alone):
     except Exception as error:
         found = repr(error)
     assert found
+
+
+MIXED = [
+    *(torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.pow, torch.remainder),
+    *(torch.clamp_min, torch.gt, torch.floor_divide, torch.rsub, operator.mul, operator.sub),
+    lambda a, b: torch.where(a > 1, a, b),
+    lambda a, b: torch.addcmul(a, a, b),
+]
+
+
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("wide", [torch.float32, torch.int32])
+def test_a_tensor_of_no_dimensions_widens_no_other_of_its_kind(narrow, wide):
+    def mixed(many, one):
+        return [each for op in MIXED for each in (op(many, one), op(one, many))]
+
+    assert not fault_of(mixed, torch.tensor([1, 2, 3], dtype=narrow), torch.tensor(2, dtype=wide))
+
+
+def test_a_wide_scale_of_narrow_values_gets_its_gradient():
+    assert not fault_of(torch.mul, NARROW[0, :4], torch.tensor(2.5, requires_grad=True))
+
+
+def test_torchax_still_widens_by_a_tensor_of_no_dimensions():
+    """When it doesn't, drop _compat/torchax_promotion.py."""
+    with default_env():
+        many, one = torch.ones(2, dtype=torch.bfloat16, device="jax"), torch.ones((), device="jax")
+        assert (many * one).dtype is torch.float32
 
 
 def test_a_determinants_methods_do_not_end_the_process():

@@ -23,6 +23,7 @@ from torchax.view import View
 from shardviz._compat import (
     torch_patches,
     torchax_ops,
+    torchax_promotion,
     torchax_shortcut,
     transformers_experts,
     xla_scatter,
@@ -174,13 +175,15 @@ class _WhileHooked:
 
 
 def lower(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """What torchax alone does with a call. It raises LeftToTorch if it has no lowering."""
+    """What torchax does with a call. It raises LeftToTorch if it has no lowering."""
     before, _thread.hooked = _thread.hooked, False  # not _hooks_act: this runs for every op
     try:
         env = torchax.default_env()
         if lowering := torchax_shortcut.plain_lowering(env, func, args, kwargs):
-            return torchax_shortcut.run(lowering, func, args, kwargs)
-        return _dispatch(env, func, (), args, dict(kwargs))
+            result = torchax_shortcut.run(lowering, func, args, kwargs)
+        else:
+            result = _dispatch(env, func, (), args, dict(kwargs))
+        return torchax_promotion.as_in_torch(func, args, kwargs, result)
     finally:
         _thread.hooked = before
 
