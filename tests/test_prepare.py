@@ -270,3 +270,26 @@ def test_a_hook_may_change_an_activation_but_cannot_keep_it(mesh):
     model.other.register_forward_hook(lambda module, inputs, output: None)
     with pytest.warns(UserWarning, match="hook of other runs only while the model is compiled"):
         model(X)
+
+
+@pytest.mark.parametrize("compiled", [sv.Mesh.prepare, lambda _, m: sv.interop.JittableModule(m)])
+def test_a_compiled_model_sees_whether_gradients_are_on(mesh, compiled):
+    class Asks(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * 0 + torch.is_grad_enabled()
+
+    model, seen = compiled(mesh, mesh.shard_model(Asks(8, 8))), []
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode, torch.enable_grad):
+        with mode():
+            seen.append(int(model(torch.ones(2, 8)).jax()[0, 0]))
+    assert seen == [1, 0, 0, 1]
+
+
+def test_torchs_own_transformer_evaluates_without_its_fused_path(mesh):
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    expected, x = nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 4, 8)
+    padding = torch.arange(4) >= torch.tensor([[4], [2]])
+    with torch.no_grad():
+        found = mesh.prepare(copy.deepcopy(expected))(x, src_key_padding_mask=padding).cpu()
+    torch.testing.assert_close(found, expected(x, src_key_padding_mask=padding))

@@ -141,6 +141,17 @@ def test_a_model_whose_cache_changes_its_logits_keeps_it(mesh):
     assert_same_logits(mesh, type(model)(model.config), max_new_tokens=3)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["llama", sweep("mamba2"), sweep("rwkv")])
+def test_generating_while_training_with_checkpointing(mesh, name):
+    model = tiny_model(name)[0]
+    in_eval = model.generate(**PROMPTS, max_new_tokens=4).tolist()
+    model.gradient_checkpointing_enable()
+    if model.train().generate(**PROMPTS, max_new_tokens=4).tolist() != in_eval:
+        pytest.skip("This transformers drops the cache then, on the CPU too.")
+    assert mesh.prepare(model).generate(**PROMPTS, max_new_tokens=4).tolist() == in_eval
+
+
 def test_transformers_still_does_not_declare_what_copes_with_a_fixed_cache():
     """Drop a model type that does from _compat/transformers_generation.py."""
     names = facts.TAKE_A_FIXED_CACHE & set(model_types())

@@ -27,7 +27,7 @@ from shardviz._prepare.tensors import Resident
 from shardviz._prepare.weights import Held, Weights
 from shardviz._records.errors import warn
 from shardviz._records.types import Tree
-from shardviz._runtime import activation_axes, autocast
+from shardviz._runtime import activation_axes, autocast, no_grad
 from shardviz._runtime.crossing import flatten, stops_nowhere
 from shardviz._runtime.host_tensors import HostTensors
 from shardviz._runtime.inplace import aliases, layouts
@@ -114,7 +114,7 @@ class PreparedForward:
             wanted = _needing_gradients(tensors) if torch.is_grad_enabled() else ()
         spent = set(map(id, donated))
         donations = tuple(i for i, x in enumerate(inputs, len(weights)) if id(x) in spent)
-        key = held.version, structure, wanted, donations, autocast.dtype()
+        key = held.version, structure, wanted, donations, autocast.dtype(), torch.is_grad_enabled()
         before = None
         if key in self._calls and self._calls[key].constants.have_changed():
             del self._calls[key]
@@ -162,14 +162,15 @@ class PreparedForward:
             )
 
     def _pure(self, held: Held, structure: Any, key: Hashable, is_differentiated: bool) -> Any:
-        names, count = held.names, len(held.names)
+        names, count, has_gradients = held.names, len(held.names), torch.is_grad_enabled()
 
         def call(weights: list[torch.Tensor], given: Tree) -> Tree:
             lent = dict(zip(names, weights, strict=True))
             with LENDING, State(self._module).substituted(lent, runs_hooks=False):
                 args, kwargs = revealed(given)
                 noticing = host_effects.noticed(self._module, self._weights.around)
-                with self._calls[key].constants.watching(), noticing:
+                gradients = no_grad.as_for_the_caller(has_gradients)
+                with self._calls[key].constants.watching(), noticing, gradients:
                     return hidden(self._traced(args, kwargs, is_differentiated))
 
         def forward(arrays: list[jax.Array], seed: jax.Array) -> tuple[Tree, Tree]:

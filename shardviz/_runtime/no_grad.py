@@ -57,6 +57,22 @@ def restored() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def as_for_the_caller(is_enabled: bool) -> Iterator[None]:
+    """Shows a compiled model that its caller has gradients off. None is taken, so none is stopped.
+
+    Models do ask: transformers' checkpointed layers keep their cache only then.
+    """
+    before = _thread.entered_under, _thread.transform
+    try:
+        with torch.set_grad_enabled(is_enabled):
+            if not is_enabled:
+                _thread.entered_under = _thread.transform = None
+            yield
+    finally:
+        _thread.entered_under, _thread.transform = before
+
+
+@contextlib.contextmanager
 def within_transform() -> Iterator[None]:
     """To be entered with gradients on, by the function of a transform."""
     before, _thread.transform = _thread.transform, jax_internals.current_trace()

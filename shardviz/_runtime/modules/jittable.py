@@ -9,11 +9,11 @@ import jax
 import numpy as np
 import torch
 
-from shardviz._compat import torch_internals, torchax_tensors
+from shardviz._compat import jax_internals, torch_internals, torchax_tensors
 from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._compat.transformers_trees import is_cache
 from shardviz._records.types import Tree
-from shardviz._runtime import static_values
+from shardviz._runtime import no_grad, static_values
 from shardviz._runtime.crossing import flatten, jax_view, stops_at_caches, torch_view
 from shardviz._runtime.environment import running_torch
 from shardviz._runtime.inplace.layouts import is_traced
@@ -134,17 +134,19 @@ class JittableModule(torch_internals.WatchedModule):
 
     def _program(self, method: Method, stacks: Hashable) -> Callable[..., Any]:
         """Experts are traced for the layouts of their `stacks`."""
+        has_gradients = torch.is_grad_enabled() or jax_internals.is_transforming()
         with LENDING:
-            key = method, stacks, settings(self._inner)
+            key = method, stacks, has_gradients, settings(self._inner)
 
         def call(params: Tensors, buffers: Tensors, /, *args: Any, **kwargs: Any) -> Any:
             before = flags(self._inner)
-            result = self.functional_call(
-                method, params, buffers, *revealed(args), **revealed(kwargs)
-            )
+            with no_grad.as_for_the_caller(has_gradients):
+                result = self.functional_call(
+                    method, params, buffers, *revealed(args), **revealed(kwargs)
+                )
             if flags(self._inner) == before:
                 # A counter that tracing itself advances would otherwise make every call trace.
-                later = method, stacks, settings(self._inner)
+                later = method, stacks, has_gradients, settings(self._inner)
                 self._programs.setdefault(later, self._programs[key])
             return hidden(result)
 
