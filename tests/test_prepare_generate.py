@@ -141,15 +141,32 @@ def test_a_model_whose_cache_changes_its_logits_keeps_it(mesh):
     assert_same_logits(mesh, type(model)(model.config), max_new_tokens=3)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["llama", sweep("mamba2"), sweep("rwkv")])
-def test_generating_while_training_with_checkpointing(mesh, name):
-    model = tiny_model(name)[0]
-    in_eval = model.generate(**PROMPTS, max_new_tokens=4).tolist()
+def checkpointed(name):
+    model = tiny_model(name)[0].train()
     model.gradient_checkpointing_enable()
-    if model.train().generate(**PROMPTS, max_new_tokens=4).tolist() != in_eval:
-        pytest.skip("This transformers drops the cache then, on the CPU too.")
-    assert mesh.prepare(model).generate(**PROMPTS, max_new_tokens=4).tolist() == in_eval
+    for dropout in (m for m in model.modules() if isinstance(m, torch.nn.Dropout)):
+        dropout.p = 0.0
+    return model
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["gpt2", *map(sweep, ["llama", "mamba2", "rwkv"])])
+def test_generating_while_training_with_checkpointing(mesh, name):
+    expected = tiny_model(name)[0].generate(**PROMPTS, max_new_tokens=4).tolist()
+    model = mesh.prepare(checkpointed(name))
+    assert model.generate(**PROMPTS, max_new_tokens=4).tolist() == expected
+    with compilations() as compiled:
+        assert model.generate(**PROMPTS, max_new_tokens=4).tolist() == expected
+    assert len(compiled) == (name == "rwkv")  # its first call in a mode rescales its weights
+    assert model.is_gradient_checkpointing
+
+
+def test_gpt2_still_drops_its_cache_while_training_with_checkpointing():
+    """Drop keeping_its_cache from _compat/transformers_generation.py when no stack does."""
+    cache = hf.DynamicCache()
+    with torch.no_grad():
+        checkpointed("gpt2")(PROMPTS["input_ids"], past_key_values=cache)
+    assert cache.get_seq_length() == 0
 
 
 def test_transformers_still_does_not_declare_what_copes_with_a_fixed_cache():

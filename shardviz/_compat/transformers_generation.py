@@ -3,8 +3,9 @@
 `make architectures` holds every model type that is named here to the CPU's logits.
 """
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 CACHE_MAKER = "_prepare_cache_for_generation"
@@ -70,6 +71,23 @@ class Generation(NamedTuple):
 
 def _decoder(model: Any) -> Any:
     return model.decoder if model.config.model_type.endswith("encoder-decoder") else model
+
+
+@contextlib.contextmanager
+def keeping_its_cache(model: Any) -> Iterator[None]:
+    """Turns checkpointing off, for a call without gradients.
+
+    GPT-2 drops its cache whenever it trains with checkpointing, as every model does in older
+    versions, and then generates from the last token alone.
+    """
+    checkpointed = [m for m in model.modules() if vars(m).get("gradient_checkpointing") is True]
+    for module in checkpointed:
+        module.gradient_checkpointing = False
+    try:
+        yield
+    finally:
+        for module in checkpointed:
+            module.gradient_checkpointing = True
 
 
 def most_positions(model: Any) -> int | None:

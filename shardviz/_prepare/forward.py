@@ -1,5 +1,6 @@
 """The `forward` of a prepared module, which runs compiled and takes part in torch's autograd."""
 
+import contextlib
 import copy
 import inspect
 import itertools
@@ -16,6 +17,7 @@ from shardviz._compat.aten_ops import Args, Kwargs
 from shardviz._compat.torch_subclasses import past_subclasses
 from shardviz._compat.torchax_hooks import LeftToTorch
 from shardviz._compat.torchax_tensors import is_on_jax
+from shardviz._compat.transformers_generation import keeping_its_cache
 from shardviz._compat.transformers_trees import is_cache
 from shardviz._place import arrays as placing
 from shardviz._place.torch_tensors import to_host
@@ -95,9 +97,11 @@ class PreparedForward:
         if is_training and not has_cache and _takes_use_cache(self._module):
             kwargs = {**kwargs, "use_cache": bool(kwargs.get("use_cache"))}
         examples = example_count([v for v in flatten((args, kwargs))[0] if is_on_jax(v)])
+        is_decoding = has_cache and not torch.is_grad_enabled()
+        caching = keeping_its_cache(self._module) if is_decoding else contextlib.nullcontext()
         token = _is_inside.set(True)
         try:
-            with blocks.arranged(self._module, axes, examples, remat):
+            with blocks.arranged(self._module, axes, examples, remat), caching:
                 return self.__wrapped__(*args, **kwargs)
         finally:
             _is_inside.reset(token)
