@@ -28,6 +28,15 @@ def sweep(*values):
     return pytest.param(*values, marks=pytest.mark.sweep)
 
 
+def pairs(firsts, seconds):
+    """Cases of every pair. CI runs enough to meet each value, and the others are sweeps."""
+    return [
+        (first, second) if (i - j) % min(len(firsts), len(seconds)) == 0 else sweep(first, second)
+        for i, first in enumerate(firsts)
+        for j, second in enumerate(seconds)
+    ]
+
+
 def jax_mesh(order=None, explicit=False, **sizes):
     devices = np.array(jax.devices("cpu"))[list(order or range(math.prod(sizes.values())))]
     kinds = (AxisType.Explicit if explicit else AxisType.Auto,) * len(sizes)

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardviz as sv
 from shardviz import interop
-from support import Drawn, jax_mesh, llama, only, put
+from support import Drawn, jax_mesh, llama, only, pairs, put
 
 MESH = jax_mesh(x=8)
 SPLIT = NamedSharding(MESH, P("x"))
@@ -95,8 +95,13 @@ def test_a_huge_jacobian_is_never_built():
     assert reasons == dict.fromkeys(["jacrev", "jacfwd"], "not built: it would take 4.0 TiB")
 
 
-@pytest.mark.parametrize("name", ["grad", "value_and_grad", "jacrev", "jacfwd"])
-@pytest.mark.parametrize("mode", ["eager", "jit", "torch", "torch jit", "explicit"])
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    pairs(
+        ["grad", "value_and_grad", "jacrev", "jacfwd"],
+        ["eager", "jit", "torch", "torch jit", "explicit"],
+    ),
+)
 def test_cures_give_jaxs_values_split_as_the_inputs(name, mode):
     mesh = jax_mesh(explicit=mode == "explicit", data=2, model=4)
     args = (put((4, 2), "model", mesh=mesh), 3.0, {"b": put((2, 4), "data", "model", mesh=mesh)})

@@ -128,7 +128,7 @@ def act(explorer, rng, models):
         chosen.index = rng.randrange(min(6, len(chosen.options)))
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *map(sweep, range(3, 24))])
+@pytest.mark.parametrize("seed", [0, 1, *map(sweep, range(2, 24))])
 def test_random_actions_leave_one_state(seed, tmp_path):
     llama_config(num_hidden_layers=3).save_pretrained(tmp_path)
     model, rng, planned = llama(), random.Random(seed), 0

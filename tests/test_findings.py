@@ -14,7 +14,7 @@ from torch import nn
 
 import shardviz as sv
 from shardviz._analysis.findings import LABELS
-from support import ROOT, Drawn, jax_mesh, llama, put
+from support import ROOT, Drawn, jax_mesh, llama, pairs, put
 from test_sharders import FAMILIES
 
 SIZES = {"data": 2, "model": 4}
@@ -160,17 +160,16 @@ def test_torch_gradients_are_read():
     assert "unlike-parameters" in codes(model)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(
-    "mesh",
-    [
-        sv.Mesh.fsdp_mesh,
-        both_axes,
-        lambda: sv.Mesh({"data": 8}, sv.SingleAxisSharder("data", 8, True)),
-        lambda: sv.Mesh({"model": 8}, sv.ParallelSharder(tensor="model")),
-        lambda: sv.Mesh({"data": 8}, sv.RuleSharder({})),
-    ],
-)
+HEALTHY_MESHES = [
+    sv.Mesh.fsdp_mesh,
+    both_axes,
+    lambda: sv.Mesh({"data": 8}, sv.SingleAxisSharder("data", 8, True)),
+    lambda: sv.Mesh({"model": 8}, sv.ParallelSharder(tensor="model")),
+    lambda: sv.Mesh({"data": 8}, sv.RuleSharder({})),
+]
+
+
+@pytest.mark.parametrize(("family", "mesh"), pairs(FAMILIES, HEALTHY_MESHES))
 def test_healthy_models_give_no_warning(family, mesh):
     assert codes(mesh().shard_model(FAMILIES[family][0]()), "warning", "error") == []
 

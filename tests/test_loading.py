@@ -12,7 +12,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import shardviz as sv
-from support import llama, llama_config, run_python
+from support import llama, llama_config, pairs, run_python
 
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 64}
 
@@ -94,8 +94,9 @@ def marian():
     return hf.MarianMTModel(hf.MarianConfig(encoder_layers=1, decoder_layers=1, **sizes, **tokens))
 
 
-@pytest.mark.parametrize("dtype", ["auto", torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("build", [deepseek, t5, marian])
+@pytest.mark.parametrize(
+    ("dtype", "build"), pairs(["auto", torch.bfloat16, torch.float16], [deepseek, t5, marian])
+)
 def test_dtypes_and_computed_tables(mesh, tmp_path, build, dtype):
     build().save_pretrained(tmp_path)
     assert_loads_as_transformers_does(mesh, tmp_path, dtype=dtype)

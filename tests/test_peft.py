@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from peft.utils.hotswap import hotswap_adapter
 
 import shardviz as sv
-from support import llama
+from support import llama, sweep
 
 IDS = torch.arange(12).reshape(2, 6)
 
@@ -64,7 +64,7 @@ def test_adding_an_adapter_and_resharding(mesh, context, options):
     assert shardings(model) == shardings(mesh.shard_model(on_cpu))
 
 
-@pytest.mark.parametrize("rank", [8, 4, 16])
+@pytest.mark.parametrize("rank", [sweep(8), 4, sweep(16)])
 def test_hot_swapping_from_disk(mesh, tmp_path, rank):
     model, on_cpu = mesh.shard_model(adapt(base())), saved(tmp_path, r=rank, lora_alpha=rank)
     before = shardings(model)

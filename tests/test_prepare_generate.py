@@ -23,8 +23,7 @@ RECURRENT = ["lfm2_moe", "qwen3_next", "nemotron_h", "mamba2"]
     [
         "llama",
         *map(sweep, ["t5", "gpt2", "gemma2", "mixtral", "opt", "bloom", "phi3", "deepseek_v3"]),
-        RECURRENT[0],
-        *map(sweep, RECURRENT[1:]),
+        *map(sweep, RECURRENT),
     ],
 )
 def test_generate(mesh, name):
@@ -110,6 +109,7 @@ def assert_same_logits(mesh, expected, **options):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["llama", sweep("gpt_neo")])
+@pytest.mark.sweep
 def test_generating_without_a_cache_compiles_for_each_power_of_two(mesh, name):
     model = tiny_model(name)[0]
     assert_same_logits(mesh, model, max_new_tokens=1, use_cache=False)  # compiles what all share
@@ -151,6 +151,7 @@ def checkpointed(name):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["gpt2", *map(sweep, ["llama", "mamba2", "rwkv"])])
+@pytest.mark.sweep
 def test_generating_while_training_with_checkpointing(mesh, name):
     expected = tiny_model(name)[0].generate(**PROMPTS, max_new_tokens=4).tolist()
     model = mesh.prepare(checkpointed(name))

@@ -65,6 +65,7 @@ def test_training_and_saving(tmp_path):
     assert run_twice(code, tmp_path) == [0, 0]
 
 
+@pytest.mark.sweep
 def test_weights_seeds_and_batches_that_differ(tmp_path):
     code = """
         torch.manual_seed(rank)

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import shardviz as sv
 from shardviz import interop
-from support import jax_mesh, run_python
+from support import jax_mesh, pairs, run_python
 from test_interop import W, X, assert_close, by_torch, on, sharded, values
 from test_keep_sharding import ALIASED, INDEXED, WHOLE, cpu_names, jax_names, lines, run
 
@@ -88,8 +88,7 @@ def assert_value_and_gradient_are_torchs(code, way):
         assert_close(actual, truth)
 
 
-@each_way
-@pytest.mark.parametrize("code", THROUGH_VIEWS)
+@pytest.mark.parametrize(("code", "way"), pairs(THROUGH_VIEWS, WAYS))
 def test_a_write_through_a_view_gives_torchs_values_and_gradients(code, way):
     assert_value_and_gradient_are_torchs(code, way)
 
@@ -106,8 +105,9 @@ def test_a_function_that_torchax_lowers_whole_gives_a_view_where_torch_does(code
     assert_value_and_gradient_are_torchs(code, "JittableModule")
 
 
-@pytest.mark.parametrize("way", ["keep_sharding", "JittableModule"])
-@pytest.mark.parametrize("code", UNSEEN_BY_GRAD)
+@pytest.mark.parametrize(
+    ("way", "code"), pairs(["keep_sharding", "JittableModule"], UNSEEN_BY_GRAD)
+)
 def test_what_torch_hides_from_the_gradient_is_hidden(code, way):
     assert_value_and_gradient_are_torchs(code, way)
 

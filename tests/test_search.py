@@ -71,6 +71,7 @@ def test_what_the_job_fixes_is_kept():
     assert len(ranking.records()) == len(ranking) == len(ranking[:])
 
 
+@pytest.mark.sweep
 def test_an_entrys_code_plans_it_again_and_runs_it():
     entry = sv.search(llama(), sv.Training(8, 8, "full"), chip="v5e", devices=4, dtype="bf16")[0]
     exec(entry.code, names := {"model": llama()})

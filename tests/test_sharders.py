@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 from torch import nn
 
 import shardviz as sv
-from support import llama
+from support import llama, pairs
 
 SIZES = {"data": 2, "model": 4}
 DECODER = {
@@ -104,8 +104,9 @@ def test_tensor_parallel_layouts(family):
     assert {ending: spec(ending) for ending in expected} == expected
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("sizes", [SIZES, {"data": 1, "model": 8}, {"data": 2, "model": 3}])
+@pytest.mark.parametrize(
+    ("family", "sizes"), pairs(FAMILIES, [SIZES, {"data": 1, "model": 8}, {"data": 2, "model": 3}])
+)
 def test_no_head_is_cut_and_every_matrix_is_split_or_explained(family, sizes):
     sharder = sv.ParallelSharder(fsdp="data", tensor="model")
     for tensor in sv.layout(sv.Mesh(sizes, sharder).shard_model(FAMILIES[family][0]())).values():

@@ -20,7 +20,7 @@ from shardviz import interop
 from shardviz._read.hlo import read_collectives
 from shardviz._read.hlo_groups import device_groups
 from shardviz._records.placement import DeviceMesh
-from support import Drawn, jax_mesh, llama, meshes, put, run_python
+from support import Drawn, jax_mesh, llama, meshes, pairs, put, run_python
 
 XY = jax_mesh(X=4, Y=2)
 
@@ -188,8 +188,9 @@ def megatron():
     return sv.Mesh({"data": 2, "model": 4}, sv.ParallelSharder(tensor="model"))
 
 
-@pytest.mark.parametrize("build", [llama, gpt2])
-@pytest.mark.parametrize("make_mesh", [megatron, sv.Mesh.fsdp_mesh])
+@pytest.mark.parametrize(
+    ("build", "make_mesh"), pairs([llama, gpt2], [megatron, sv.Mesh.fsdp_mesh])
+)
 def test_every_collective_of_a_model_has_its_module(build, make_mesh):
     mesh = make_mesh()
     with torch.device("meta"):
