@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 SOON = {"timeout": 60_000}
 
 
+@pytest.mark.sweep
 def test_choosing_a_mesh_and_opening_the_notebook_without_a_kernel(jupyterlab, browser):
     cell = 'import shardviz as sv\nsv.explore("llama-3.1-70b", "data=32, model=8", chip="v5e")'
     tab = jupyterlab.open(browser, [cell], height=2400)

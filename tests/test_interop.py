@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 from torch.nn import functional
 
 from shardviz import interop
-from support import compilations, jax_mesh, run_python
+from support import compilations, jax_mesh, pairs, run_python
 
 MESH = jax_mesh(data=2, model=4)
 X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
@@ -121,8 +121,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("inside", [False, True])
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(("inside", "name"), pairs([False, True], CALLS))
 def test_calls_match_torch_and_leave_the_environment_as_found(name, inside):
     expected, w = loss(W, X), sharded(W, None, "model")
     with torchax.default_env() if inside else contextlib.nullcontext():

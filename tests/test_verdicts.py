@@ -199,7 +199,7 @@ def test_a_gathered_weight_is_no_wasted_work():
 @pytest.mark.parametrize("limit", [sweep(0), sweep(200), 1500])
 def test_a_dump_that_is_cut_short_is_an_error(limit):
     printed = run_python(f"""
-        import resource, signal, jax, numpy as np, shardviz as sv
+        import resource, signal, sys, jax, numpy as np, shardviz as sv
         sv.ensure_devices(8)
         x = sv.Mesh.fsdp_mesh().shard_model(np.ones((64, 64), "float32"))
         def step(x):
@@ -207,6 +207,7 @@ def test_a_dump_that_is_cut_short_is_an_error(limit):
                 x = x / x.sum()
             return x
         assert sv.trace(step, x).collectives
+        sys.dont_write_bytecode = True  # which would be cut short too
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, resource.RLIM_INFINITY))
         try:
