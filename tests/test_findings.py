@@ -174,6 +174,11 @@ def test_healthy_models_give_no_warning(family, mesh):
     assert codes(mesh().shard_model(FAMILIES[family][0]()), "warning", "error") == []
 
 
+def test_an_axis_that_divides_a_tensor_but_not_its_shards():
+    (note,) = sv.layout({"w": put((28, 1001), "model")}).findings
+    assert "No dimension of a shard divides by data=2" in str(note)
+
+
 def test_healthy_training_states_give_no_warning():
     whole, split = {"w": put((512, 512))}, {"w": put((512, 512), "data")}
     sv.check({"params": split, "state": optax.adam(0.1).init(split), "norm": jnp.ones(4096)})

@@ -191,7 +191,7 @@ def unused_axes(snapshot: Snapshot) -> Iterator[Finding]:
     further = {tensor.name: split_further(tensor, mesh, unused) for tensor in large}
     specs = {t.name: further[t.name] for t in large if further[t.name] != t.placement.spec}
     unsplit = [axis for axis in unused if not any(axis in sum(s, ()) for s in specs.values())]
-    why = f"No dimension divides by {_named(unsplit, mesh)}" if unsplit else ""
+    why = f"No dimension of a shard divides by {_named(unsplit, mesh)}" if unsplit else ""
     yield finding(
         "unused-axis",
         "note",
