@@ -359,7 +359,7 @@ def test_xla_still_aborts_on_that_grouped_convolution():
     """When this fails, the lowering of convolutions can go."""
     code = """
         import shardviz as sv, torch
-        from shardviz._runtime.lowerings import LOWERINGS
+        from shardviz._runtime.routing import LOWERINGS
         from test_runtime_faults import test_a_grouped_convolution_under_fsdp as run
         sv.ensure_devices(4)
         del LOWERINGS[torch.conv2d]

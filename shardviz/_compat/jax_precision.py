@@ -11,9 +11,14 @@ import jax.experimental
 AS_WRITTEN = {"xla_allow_excess_precision": False}
 
 
+def x64(is_enabled: bool = True) -> contextlib.AbstractContextManager[object]:
+    """Within it, this thread's JAX keeps 64-bit values, or narrows them to 32 bits."""
+    home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental  # it moved after jax 0.7
+    return home.enable_x64(is_enabled)
+
+
 @contextlib.contextmanager
 def computing_on(mesh: Any, wide: bool) -> Iterator[None]:
     """Overrides the caller's mesh, and allows 64-bit values if `wide`."""
-    home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental  # it moved after jax 0.7
-    with jax.set_mesh(mesh), home.enable_x64(True) if wide else contextlib.nullcontext():
+    with jax.set_mesh(mesh), x64() if wide else contextlib.nullcontext():
         yield

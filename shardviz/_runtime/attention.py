@@ -13,11 +13,29 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from shardviz._compat import jax_internals, torchax_state
+from shardviz._compat.torchax_tensors import JaxTensor
 from shardviz._compat.transformers_masks import Pattern, pattern_of
 from shardviz._runtime import activation_axes
+from shardviz._runtime.lowerings import on_arrays
 
 _QUERIES_AT_A_TIME = 256
 _KERNEL_BLOCKS = (512, 256, 128)
+
+
+def scaled_dot_product_attention(
+    query: JaxTensor,
+    key: JaxTensor,
+    value: JaxTensor,
+    attn_mask: JaxTensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> JaxTensor:
+    run = partial(
+        attend, dropout=dropout_p, is_causal=is_causal, scale=scale, is_grouped=enable_gqa
+    )
+    return on_arrays(run, query, key, value, *([] if attn_mask is None else [attn_mask]))
 
 
 def attend(

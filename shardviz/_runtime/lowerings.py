@@ -14,7 +14,6 @@ from torch.nn import functional
 from shardviz._compat import jax_internals, torch_internals, torchax_hooks
 from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax, wrap
 from shardviz._place.torch_tensors import array_of
-from shardviz._runtime import attention
 from shardviz._runtime.inplace import aliases
 from shardviz._runtime.inplace.layouts import is_traced
 
@@ -87,22 +86,6 @@ def _matmul(input: JaxTensor, other: JaxTensor) -> JaxTensor:
     if _torch_records(input, other):
         raise torchax_hooks.LeftToTorch
     return torchax_hooks.lower(torch.ops.aten.matmul.default, (input, other), {})
-
-
-def _attention(
-    query: JaxTensor,
-    key: JaxTensor,
-    value: JaxTensor,
-    attn_mask: JaxTensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> JaxTensor:
-    attend = partial(
-        attention.attend, dropout=dropout_p, is_causal=is_causal, scale=scale, is_grouped=enable_gqa
-    )
-    return on_arrays(attend, query, key, value, *([] if attn_mask is None else [attn_mask]))
 
 
 def _cross_entropy(
@@ -264,7 +247,6 @@ LOWERINGS: dict[Callable[..., Any], Callable[..., torch.Tensor]] = {
     torch.linalg.matmul: _matmul,
     torch.Tensor.matmul: _matmul,
     torch.Tensor.__matmul__: _matmul,
-    functional.scaled_dot_product_attention: _attention,
     **{f: partial(_convolution, f) for f in (torch.conv1d, torch.conv2d, torch.conv3d)},
     functional.cross_entropy: _cross_entropy,
     torch_internals.GROUPED_MM: _grouped_mm,

@@ -12,14 +12,23 @@ from shardviz._compat.torch_modes import SET_GRAD_ENABLED, plain_torch
 from shardviz._compat.torchax_hooks import LeftToTorch
 from shardviz._compat.torchax_tensors import is_on_jax, wrap
 from shardviz._place.torch_tensors import array_of
-from shardviz._runtime import autocast, custom_gradients, host_tensors, lowerings, no_grad
+from shardviz._runtime import (
+    attention,
+    autocast,
+    custom_gradients,
+    host_tensors,
+    lowerings,
+    no_grad,
+)
 from shardviz._runtime.inplace import aliases, indexing, ops
 from shardviz._runtime.inplace.layouts import is_traced
-from shardviz._runtime.lowerings import LOWERINGS
 
 # torchax would look for a lowering of each, which takes longer than many an op.
 _ONLY_METADATA = frozenset({torch.Tensor.size, torch.Tensor.numel, torch.Tensor.is_floating_point})
 _CASTS = (aten_ops.CAST, torch.Tensor.to)
+LOWERINGS = lowerings.LOWERINGS | {
+    torch.nn.functional.scaled_dot_product_attention: attention.scaled_dot_product_attention
+}
 
 
 def dispatch(func: Any, args: Args, kwargs: Kwargs) -> Any:
