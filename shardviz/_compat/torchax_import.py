@@ -6,11 +6,12 @@ matches. Nothing here imports torch, and torch is left as it was.
 """
 
 import contextlib
-import importlib.machinery
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
+
+from shardviz._compat import import_hooks
 
 
 class _Removed:
@@ -62,32 +63,15 @@ def _never() -> bool:
     return False
 
 
-class _Loader(importlib.machinery.SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        from torch._ops import OpOverloadPacket, _OpNamespace
+@contextlib.contextmanager
+def _importing(_: ModuleType) -> Iterator[None]:
+    from torch._ops import OpOverloadPacket, _OpNamespace
 
-        with _tolerate_removals(OpOverloadPacket), _tolerate_removals(_OpNamespace):
-            super().exec_module(module)
-        _stop_posing_as_an_accelerator()
-
-
-class _Finder:
-    @staticmethod
-    def find_spec(
-        name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if not _is_torchax(name):
-            return None
-        for finder in sys.meta_path:
-            spec = None if isinstance(finder, _Finder) else finder.find_spec(name, path, target)
-            if spec is not None:
-                if type(spec.loader) is importlib.machinery.SourceFileLoader:
-                    spec.loader = _Loader(name, spec.loader.path)
-                return spec
-        return None
+    with _tolerate_removals(OpOverloadPacket), _tolerate_removals(_OpNamespace):
+        yield
+    _stop_posing_as_an_accelerator()
 
 
 def install() -> None:
     _stop_posing_as_an_accelerator()  # in case it came first
-    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder())
+    import_hooks.install("torchax", _importing)

@@ -5,14 +5,17 @@ sees no key.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 
-from shardviz._compat import jax_internals, torchax_state
+from shardviz._compat import causal_bias, jax_internals, torchax_state
+from shardviz._compat.jax_precision import x64
 from shardviz._compat.torchax_tensors import JaxTensor
 from shardviz._compat.transformers_masks import Pattern, pattern_of
 from shardviz._runtime import activation_axes
@@ -20,6 +23,9 @@ from shardviz._runtime.lowerings import on_arrays
 
 _QUERIES_AT_A_TIME = 256
 _KERNEL_BLOCKS = (512, 256, 128)
+_KERNEL_DTYPES = (jnp.bfloat16, jnp.float32)
+
+causal_bias.install()
 
 
 def scaled_dot_product_attention(
@@ -32,8 +38,19 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> JaxTensor:
+    offset = 0
+    if causal_bias.is_causal_bias(attn_mask):
+        if is_causal:
+            raise ValueError("CausalBias should not be used with causal=True")
+        offset = causal_bias.offset(attn_mask, query.shape[-2], key.shape[-2])
+        attn_mask, is_causal = None, True
     run = partial(
-        attend, dropout=dropout_p, is_causal=is_causal, scale=scale, is_grouped=enable_gqa
+        attend,
+        dropout=dropout_p,
+        is_causal=is_causal,
+        scale=scale,
+        is_grouped=enable_gqa,
+        offset=offset,
     )
     return on_arrays(run, query, key, value, *([] if attn_mask is None else [attn_mask]))
 
@@ -48,9 +65,12 @@ def attend(
     is_causal: bool,
     scale: float | None,
     is_grouped: bool,
+    offset: int = 0,
 ) -> jax.Array:
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    pattern = Pattern(is_causal)
+    if isinstance(scale, np.floating):
+        scale = float(scale)  # NumPy's would widen the result
+    pattern = Pattern(is_causal, offset=offset)
     # To decode, transformers may put a group's heads where the queries are, all at one position.
     is_as_made = mask is not None and q.ndim == 4 and mask.shape[-2:] == (q.shape[2], k.shape[2])
     if mask is not None and is_as_made and not is_causal and (known := pattern_of(mask)):
@@ -66,14 +86,19 @@ def attend(
     def rows(q: jax.Array, mask: jax.Array | None, first: Any) -> jax.Array:
         scores = jnp.matmul(q, k.mT, preferred_element_type=jnp.promote_types(q.dtype, jnp.float32))
         scores *= scale
-        for each in (*_seen(pattern, first + jnp.arange(q.shape[-2]), k.shape[-2]), mask):
+        queries = first + jnp.arange(q.shape[-2], dtype=jnp.int32)
+        for each in (*_seen(pattern, queries, k.shape[-2]), mask):
             if each is not None:
-                scores = jnp.where(each, scores, -jnp.inf) if each.dtype == bool else scores + each
+                scores = _masked(scores, each)
         sees_nothing = jnp.isneginf(scores).all(-1, keepdims=True)
-        weights = jnp.where(sees_nothing, 0, jax.nn.softmax(jnp.where(sees_nothing, 0, scores)))
+        zero = np.zeros((), scores.dtype)
+        weights = jax.nn.softmax(jnp.where(sees_nothing, zero, scores))
+        weights = jnp.where(sees_nothing, zero, weights)
         if key is not None:
-            kept = jax.random.bernoulli(jax.random.fold_in(key, first), 1 - dropout, weights.shape)
-            weights = weights * kept / (1 - dropout or 1)
+            with x64(False):  # or it would draw float64
+                block_key = jax.random.fold_in(key, first)
+                kept = jax.random.bernoulli(block_key, 1 - dropout, weights.shape)
+            weights = jnp.where(kept, weights / (1 - dropout or 1), zero)
         return weights.astype(v.dtype) @ v
 
     length = q.shape[-2]
@@ -83,12 +108,18 @@ def attend(
     blocks = (
         _blocks(q),
         _blocks(mask) if has_rows else None,
-        jnp.arange(0, length, _QUERIES_AT_A_TIME),
+        jnp.arange(0, length, _QUERIES_AT_A_TIME, jnp.int32),
     )
     # The backward pass makes each block's scores again.
     block = jax.checkpoint(lambda each: rows(each[0], each[1] if has_rows else mask, each[2]))
     result = jnp.moveaxis(jax.lax.map(block, blocks), 0, -3)
     return result.reshape(*result.shape[:-3], -1, result.shape[-1])[..., :length, :]
+
+
+def _masked(scores: jax.Array, mask: jax.Array) -> jax.Array:
+    if mask.dtype == bool:
+        return jnp.where(mask, scores, scores.dtype.type(-np.inf))
+    return scores + mask
 
 
 def _blocks(array: Any) -> jax.Array:
@@ -101,7 +132,7 @@ def _blocks(array: Any) -> jax.Array:
 
 def _seen(pattern: Pattern, queries: jax.Array, count: int) -> list[jax.Array]:
     """The masks that a pattern consists of, for these queries."""
-    positions, keys = (queries + pattern.offset)[:, None], jnp.arange(count)
+    positions, keys = (queries + pattern.offset)[:, None], jnp.arange(count, dtype=jnp.int32)
     masks = [keys <= positions] if pattern.causal else []
     if pattern.window is not None:
         masks.append(keys > positions - pattern.window)
@@ -116,6 +147,8 @@ def _seen(pattern: Pattern, queries: jax.Array, count: int) -> list[jax.Array]:
 def _suits_kernel(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) -> bool:
     return (
         q.ndim == k.ndim == v.ndim == 4
+        and q.dtype == k.dtype == v.dtype
+        and q.dtype in _KERNEL_DTYPES
         and q.shape[0] == k.shape[0]
         and q.shape[2] == k.shape[2] > _QUERIES_AT_A_TIME
         and type(pattern.offset) is int
@@ -161,13 +194,31 @@ def flash(
 
     spec = PartitionSpec(over_batch, over_heads)
     mapped = partial(jax.shard_map, mesh=axes.mesh.abstract_mesh, out_specs=spec, check_vma=False)
-    result = mapped(local, in_specs=(spec, spec, spec, PartitionSpec(over_batch)))(
-        q, k, v, segments
-    )
-    result = result[:, :, :length]
+    sharded = mapped(local, in_specs=(spec, spec, spec, PartitionSpec(over_batch)))
+    result = _in_32_bits(sharded)(q, k, v, segments)[:, :, :length]
     if pattern.is_key is None:
         return result
     return jnp.where(_sees_a_key(pattern.is_key, pattern)[:, None, :, None], result, 0)
+
+
+def _in_32_bits(kernel: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Mosaic refuses 64-bit indices, and JAX traces a backward pass after any `with` has ended."""
+
+    @jax.custom_vjp
+    def call(*args: Any) -> jax.Array:
+        with x64(False):
+            return kernel(*args)
+
+    def forward(q: jax.Array, k: jax.Array, v: jax.Array, segments: Any) -> tuple[jax.Array, Any]:
+        with x64(False):
+            return jax.vjp(lambda *arrays: kernel(*arrays, segments), q, k, v)
+
+    def backward(pullback: Any, grad: jax.Array) -> tuple[jax.Array | None, ...]:
+        with x64(False):
+            return *pullback(grad), None
+
+    call.defvjp(forward, backward)
+    return call
 
 
 def _segments(pattern: Pattern, examples: int, length: int, extra: int) -> Any:
@@ -183,6 +234,6 @@ def _segments(pattern: Pattern, examples: int, length: int, extra: int) -> Any:
 def _sees_a_key(is_key: jax.Array, pattern: Pattern) -> jax.Array:
     if not pattern.causal:
         return is_key.any(-1, keepdims=True)
-    positions = jnp.arange(is_key.shape[1])
+    positions = jnp.arange(is_key.shape[1], dtype=jnp.int32)
     latest = jax.lax.cummax(jnp.where(is_key, positions, -1), axis=1)
     return (latest >= 0) & (positions - latest < (pattern.window or len(positions)))
