@@ -6,13 +6,15 @@ import numpy as np
 import torch
 
 import shardviz as sv
-from shardviz._place.torch_tensors import array_of, to_host
+from shardviz._compat import jax_internals
+from shardviz._place.torch_tensors import array_of, jax_dtype, to_host
 
-_NARROWED = {
-    torch.int64: torch.int32,
-    torch.float64: torch.float32,
-    torch.complex128: torch.complex64,
+_TOLERANCES = {
+    torch.bfloat16: (2**-5, 2**-7),
+    torch.float16: (2**-8, 2**-10),
+    torch.float64: (1e-7, 1e-9),
 }
+"""Relative to each value, and to the largest."""
 
 
 def _several(result):
@@ -21,7 +23,9 @@ def _several(result):
 
 
 def _narrowed(tensor):
-    return tensor.detach().resolve_conj().to(_NARROWED.get(tensor.dtype, tensor.dtype))
+    """In the dtype that JAX has for it, which with 64-bit types on is its own."""
+    dtype = jax.dtypes.canonicalize_dtype(jax_dtype(tensor.dtype))
+    return tensor.detach().resolve_conj().to(getattr(torch, dtype.name))
 
 
 def differentiated(function, tensors):
@@ -74,7 +78,7 @@ def difference(found, expected, ignores_undefined=False):
         return "" if torch.equal(found, expected) else "other integers"
     counts = expected.abs() < 1e30
     scale = max([1.0, *expected[counts].abs().flatten().tolist()])
-    relative, of_largest = (2**-5, 2**-7) if expected.dtype is torch.bfloat16 else (2e-3, 1e-4)
+    relative, of_largest = _TOLERANCES.get(expected.dtype, (2e-3, 1e-4))
     is_close = torch.isclose(found, expected, relative, scale * of_largest, equal_nan=True)
     return "" if (is_close | (~counts & ignores_undefined)).all() else "other values"
 
@@ -89,6 +93,18 @@ def fault(outcome, expected, ignores_undefined=False):
         if words := difference(found, true, ignores_undefined=True):
             return f"gradient: {words}"
     return ""
+
+
+def float64_ops(jaxpr):
+    """The primitives that make a float64 value, other than a Python number that XLA will fold."""
+    found = set()
+    for equation in jaxpr.eqns:
+        for made in (variable.aval for variable in equation.outvars):
+            is_wide = str(getattr(made, "dtype", "")) in ("float64", "complex128")
+            if is_wide and (made.shape or not made.weak_type):
+                found.add(equation.primitive.name)
+        found.update(*map(float64_ops, jax_internals.inner_programs(equation)))
+    return found
 
 
 def fault_of(function, *tensors):

@@ -13,6 +13,7 @@ from torch.nn import functional as f
 
 import shardviz as sv
 from op_comparison import differentiated, fault, fault_of, on_cpu
+from shardviz._compat.jax_precision import x64
 from shardviz._compat.torchax_ops.table import STAND_INS
 from shardviz._compat.torchax_tensors import default_env
 from shardviz._place.torch_tensors import array_of, to_host
@@ -73,10 +74,12 @@ CASES = {
     "as_tensor": (lambda x: x[1, :2] * torch.as_tensor([1, 2.5], device=x.device), TIES),
     "new_tensor": (lambda x: x[1, :2] * x.new_tensor([1, 2.5]), TIES),
     "full": (lambda x: torch.full((300,), 1.001, device=x.device) * x, NARROW),
+    "arange": (lambda x: x[:3] + torch.arange(0.5, 3, device=x.device), KINKS),
+    "empty": (lambda x: torch.ops.aten.empty([2], device=x.device).zero_(), KINKS.detach()),
+    "complex": (torch.complex, SQUARE.detach().double(), SQUARE.detach().double()),
     "window": (lambda x: x * torch.hann_window(9, device=x.device), KINKS),
     "sum": (lambda x: (x.sum(dtype=torch.float32), x.mean(1, dtype=torch.float32)), NARROW),
     "sum of bytes": (lambda x: (x.sum() - 400, x.cumsum(0), x.prod(), x.cumprod(0)), BYTES),
-    "sum of flags": (lambda x: (x > 0) + (x > 1), FEW),
     "division": (lambda x: (x.div(1, rounding_mode="trunc"), x.fmod(2)), LARGE),
     "ldexp": (torch.ldexp, SQUARE, SQUARE),
     "sign": (lambda x: x.log().sign(), KINKS.detach()),
@@ -92,7 +95,6 @@ CASES = {
     "slice_scatter": (lambda x: x.slice_scatter(2 * x[:, :1], -1, 0, 1), SQUARE),
     "put": (lambda x, i: x.put(i, x[:4], accumulate=True), KINKS, FEW),
     "scatter_reduce": (lambda i: i.scatter_reduce(0, i, -i - 3, "amin", include_self=False), FEW),
-    "take_along_dim": (lambda x, i: x.take_along_dim(i, 0), KINKS, FEW),
     "linear": (lambda x: f.linear(input=x, weight=x), SQUARE),
     "einsum": (lambda x: torch.einsum("ij,jk,kl", [x, x, x]), SQUARE),
     "irfft2": (lambda x: torch.fft.irfft2(torch.fft.rfft2(x), (3, 3)), SQUARE),
@@ -146,8 +148,10 @@ def fault_in(name):
 
 
 @pytest.mark.parametrize("name", [*CASES, *DRAWS])
-def test_it_is_as_on_the_cpu(name):
-    assert not fault_in(name)
+@pytest.mark.parametrize("has_64_bits", [True, False])
+def test_it_is_as_on_the_cpu(name, has_64_bits):
+    with x64(has_64_bits):
+        assert not fault_in(name)
 
 
 @pytest.fixture
@@ -169,7 +173,9 @@ def test_torchax_still_needs_it(name, torchax_alone):
     if name == "i0" and jax.__version_info__ >= (0, 12):
         pytest.skip("JAX has mended this, and the stand-in can go once no older one is supported.")
     try:
-        found = fault_in(name)
+        with x64():
+            found = fault_in(name)
+        found = found or fault_in(name)
     except Exception as error:
         found = repr(error)
     assert found

@@ -28,6 +28,11 @@ def is_aten(func: object) -> bool:
     return isinstance(func, OpOverload) and func.namespace == "aten"
 
 
+def is_unresolved(func: object) -> bool:
+    """Whether this is an aten op without its overload, as in `torch.ops.aten.add(a, b)`."""
+    return isinstance(func, OpOverloadPacket) and func._qualified_op_name.startswith("aten::")
+
+
 def is_unresolved_write_or_view(func: object) -> bool:
     """Whether this is such an op without its overload, as in `torch.ops.aten.add_(a, b)`."""
     if not isinstance(func, OpOverloadPacket):

@@ -42,7 +42,7 @@ _users = 0
 
 
 class _Thread(threading.local):
-    hooked = False
+    hooked = is_lowering = False
 
 
 _thread = _Thread()
@@ -101,6 +101,8 @@ def _install(hooks: Hooks) -> None:
     def dispatch(env: Environment, func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
         if _thread.hooked and env is torchax.default_env():
             return hooks.dispatch(func, args, kwargs or {})
+        if _thread.is_lowering and env is torchax.default_env():  # a part of a decomposition
+            return lower(func, args, kwargs or {})
         return _dispatch(env, func, types, args, kwargs)
 
     def read(tensor: JaxTensor) -> jax.Array:
@@ -176,16 +178,18 @@ class _WhileHooked:
 
 def lower(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """What torchax does with a call. It raises LeftToTorch if it has no lowering."""
-    before, _thread.hooked = _thread.hooked, False  # not _hooks_act: this runs for every op
+    before = _thread.hooked, _thread.is_lowering  # no context manager: this runs for every op
+    _thread.hooked, _thread.is_lowering = False, True
     try:
         env = torchax.default_env()
+        args, kwargs, dtype = torchax_promotion.promoted(func, args, kwargs)
         if lowering := torchax_shortcut.plain_lowering(env, func, args, kwargs):
             result = torchax_shortcut.run(lowering, func, args, kwargs)
         else:
             result = _dispatch(env, func, (), args, dict(kwargs))
-        return torchax_promotion.as_in_torch(func, args, kwargs, result)
+        return torchax_promotion.typed(result, dtype)
     finally:
-        _thread.hooked = before
+        _thread.hooked, _thread.is_lowering = before
 
 
 @contextlib.contextmanager

@@ -1,31 +1,125 @@
-"""In torch, a tensor of no dimensions widens no other of its kind. In torchax it does."""
+"""torch's type promotion, in place of JAX's, which torchax uses.
 
-from functools import reduce
-from typing import Any
+In JAX a tensor of no dimensions widens others, so that a learnt float32 scale would make all later
+bfloat16 activations float32. With 64-bit types on, int64 also becomes float64 wherever it meets a
+Python float or a function such as sqrt.
+"""
+
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
+from torchax.ops.mappings import JAX_DTYPE_TO_TORCH, TORCH_DTYPE_TO_JAX
+from torchax.tensor import Tensor
+from torchax.view import View
 
-from shardviz._compat.aten_ops import Args, Kwargs, is_aten, is_elementwise
-from shardviz._compat.torchax_tensors import is_on_jax, wrap
+from shardviz._compat.aten_ops import (
+    CAST,
+    Args,
+    Kwargs,
+    Op,
+    is_aten,
+    is_elementwise,
+    is_plain,
+    name,
+)
+from shardviz._compat.torch_modes import plain_torch
+from shardviz._compat.torchax_tensors import wrap
 
-_KINDS = jnp.integer, jnp.floating, jnp.complexfloating
-_UNTAGGED = {torch.ops.aten.floor_divide.default, torch.ops.aten.rsub.Tensor}
+DType = np.dtype[Any]
+_UNTAGGED = frozenset({"floor_divide", "rsub", "special_zeta"})
+_MASKS = ("condition", "mask")
+_NUMBERS = (bool, int, float, complex)
 
 
-def as_in_torch(op: Any, args: Args, kwargs: Kwargs, result: Any) -> Any:
-    """Else a learnt float32 scale would make all later bfloat16 activations float32."""
-    if not (is_aten(op) and (is_elementwise(op) or op in _UNTAGGED) and is_on_jax(result)):
-        return result
-    arrays = [value.jax() for value in (*args, *kwargs.values()) if is_on_jax(value)]
-    if all(each.ndim for each in arrays):
+class _Operand(NamedTuple):
+    """All that promotion asks of a tensor."""
+
+    dtype: torch.dtype
+    has_dimensions: bool
+
+
+class _Plan(NamedTuple):
+    casts: dict[int | str, DType]
+    """By an argument's position or keyword."""
+    result: DType | None
+
+
+def promoted(func: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs, DType | None]:
+    """An elementwise op's arguments in the dtype that torch computes in, and its result's dtype."""
+    if not (is_aten(func) and _promotes(func)):
+        return args, kwargs, None
+    signature = tuple((key, _kind(value)) for key, value in (*enumerate(args), *kwargs.items()))
+    casts, result = _plan(func, signature, torch.get_default_dtype())
+    if casts:
+        args = [_cast(value, casts.get(position)) for position, value in enumerate(args)]
+        kwargs = {key: _cast(value, casts.get(key)) for key, value in kwargs.items()}
+    return args, kwargs, result
+
+
+def typed(result: Any, dtype: DType | None) -> Any:
+    """An op's result in that dtype, and never of a weak type, which JAX would promote wrongly."""
+    if type(result) is not Tensor:
         return result
     array = result.jax()
-    dtypes = [each.dtype for each in arrays if each.ndim and _kind(each) == _kind(array)]
-    dtype = reduce(jnp.promote_types, dtypes) if dtypes else array.dtype
-    return result if dtype == array.dtype else wrap(array.astype(dtype))
+    dtype = array.dtype if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
+    if array.dtype == dtype and not getattr(array, "weak_type", False):
+        return result
+    return wrap(jax.lax.convert_element_type(array, dtype), result.requires_grad)
 
 
-def _kind(array: jax.Array) -> list[bool]:
-    return [jnp.issubdtype(array.dtype, kind) for kind in _KINDS]
+@cache
+def _promotes(op: Op) -> bool:
+    return op is not CAST and is_plain(op) and (is_elementwise(op) or name(op) in _UNTAGGED)
+
+
+def _kind(value: Any) -> Any:
+    if isinstance(value, Tensor | View):
+        array = value.jax()
+        return _Operand(JAX_DTYPE_TO_TORCH[array.dtype], bool(array.ndim))
+    if isinstance(value, torch.Tensor):
+        with plain_torch():
+            return _Operand(value.dtype, bool(value.ndim))
+    return type(value) if type(value) in _NUMBERS else value
+
+
+def _cast(value: Any, dtype: DType | None) -> Any:
+    if dtype is None or not isinstance(value, Tensor | View):
+        return value
+    return wrap(value.jax().astype(jax.dtypes.canonicalize_dtype(dtype)))
+
+
+@lru_cache(maxsize=4096)
+def _plan(op: Op, signature: tuple[tuple[int | str, Any], ...], _default: torch.dtype) -> _Plan:
+    """Asks the CPU's kernel, with one element for each tensor."""
+    with plain_torch():
+        examples = {key: _example(kind) for key, kind in signature}
+        args = [value for key, value in examples.items() if isinstance(key, int)]
+        kwargs = {key: value for key, value in examples.items() if isinstance(key, str)}
+        try:
+            result = common = op(*args, **kwargs).dtype
+        except (RuntimeError, TypeError):  # JAX has kernels that the CPU lacks, as for float8
+            return _Plan({}, None)
+        if result is torch.bool and len(args) == 2:  # a comparison
+            common = torch.result_type(*args)
+    masks = [position for position, a in enumerate(op._schema.arguments) if a.name in _MASKS]
+    operands = {
+        k: v for k, v in signature if isinstance(v, _Operand) and k not in (*masks, *_MASKS)
+    }
+    casts = {}
+    for key, operand in operands.items():
+        if operand.dtype is common or operand.dtype.is_complex != common.is_complex:
+            continue
+        # Kernels take a single number unrounded, which a loss scale of 2**16 needs in float16.
+        is_unrounded = not operand.has_dimensions and result in (torch.bfloat16, torch.float16)
+        casts[key] = jnp.dtype("float32") if is_unrounded else TORCH_DTYPE_TO_JAX[common]
+    return _Plan(casts, TORCH_DTYPE_TO_JAX.get(result))
+
+
+def _example(kind: Any) -> Any:
+    if isinstance(kind, _Operand):
+        return torch.ones((1,) if kind.has_dimensions else (), dtype=kind.dtype, device="cpu")
+    return kind(1) if kind in _NUMBERS else kind

@@ -106,10 +106,11 @@ def _own_results(
     """For each token and each of its choices, the result of that expert if it is here, else 0."""
     count, choices = len(up), chosen.shape[-1]
     first = count * jax.lax.axis_index(split.experts) if split.experts else 0
-    own = chosen.reshape(-1) - first
+    own = chosen.reshape(-1).astype(jnp.int32) - first  # a TPU emulates int64
     own = jnp.where((own >= 0) & (own < count), own, count)  # other devices' choices sort last
     order = jax_internals.argsort(own)
-    sizes, own = jnp.bincount(own, length=count), jnp.minimum(own[order], count - 1)
+    sizes = jnp.zeros(count, jnp.int32).at[own].add(1, mode="drop")
+    own = jnp.minimum(own[order], count - 1)
 
     hidden = grouped_matmul(x[order // choices].astype(up.dtype), up, sizes)
     hidden += biases[0][own] if biases else 0
@@ -122,7 +123,7 @@ def _own_results(
         rows += jnp.where(is_first, biases[1][own], 0)
 
     rows = jnp.where((jnp.arange(len(rows)) < sizes.sum())[:, None], rows, 0)
-    return rows[jnp.argsort(order)].reshape(len(x), choices, -1)
+    return rows[jax_internals.argsort(order)].reshape(len(x), choices, -1)
 
 
 def _with_matching_halves(hidden: jax.Array, axes: Axes) -> jax.Array:

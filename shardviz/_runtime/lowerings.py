@@ -14,6 +14,7 @@ from torch.nn import functional
 from shardviz._compat import jax_internals, torch_internals, torchax_hooks
 from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax, wrap
 from shardviz._place.torch_tensors import array_of
+from shardviz._runtime import op_checks
 from shardviz._runtime.inplace import aliases
 from shardviz._runtime.inplace.layouts import is_traced
 
@@ -103,11 +104,9 @@ def _cross_entropy(
     is_labels = not target.is_floating_point() and input.shape[:1] + input.shape[2:] == target.shape
     if not (is_plain and is_labels and input.ndim > 1 and reduction in ("mean", "sum", "none")):
         raise torchax_hooks.LeftToTorch
-    labels = array_of(target)
-    if not is_traced(labels):
-        is_wrong = ((labels < 0) | (labels >= input.shape[1])) & (labels != ignore_index)
-        if not is_traced(is_wrong) and is_wrong.any():
-            raise IndexError(f"A target is out of bounds for {input.shape[1]} classes.")
+    op_checks.require_in_range(
+        "cross_entropy", array_of(target), input.shape[1], ignored=ignore_index
+    )
     return on_arrays(partial(_losses, ignored=ignore_index, reduction=reduction), input, target)
 
 
@@ -116,7 +115,7 @@ def _losses(logits: jax.Array, labels: jax.Array, ignored: int, reduction: str) 
     wide, counts = logits.astype(jnp.promote_types(logits.dtype, jnp.float32)), labels != ignored
     is_right = jax.lax.broadcasted_iota(labels.dtype, logits.shape, 1) == labels[:, None]
     losses = jax.nn.logsumexp(wide, 1) - jnp.where(is_right, wide, 0).sum(1)
-    # A compiled program can't raise, so a label that names no class spoils the loss.
+    # interop's jit collects no checks, so there a label that names no class spoils the loss.
     losses = jnp.where((labels >= 0) & (labels < logits.shape[1]), losses, jnp.nan)
     losses = jnp.where(counts, losses, 0)
     if reduction != "none":
@@ -147,7 +146,9 @@ def embedding(
 ) -> JaxTensor:
     """The aten op. torchax ignores the frequencies, and clears the padding's row by a scatter."""
     ids = array_of(indices)
-    rows = jnp.take(weight.jax(), jnp.where(ids < 0, len(weight), ids), axis=0)  # none wraps around
+    op_checks.require_rows(ids, len(weight))
+    # interop's jit collects no checks, so there a bad id gives NaN, and none wraps around.
+    rows = jnp.take(weight.jax(), jnp.where(ids < 0, len(weight), ids), axis=0)
     constant = jax.lax.stop_gradient(rows)
     if scale_grad_by_freq:
         counts = jnp.bincount(ids.ravel(), length=len(weight))[ids, None]
@@ -157,9 +158,32 @@ def embedding(
     )
 
 
-def _is_all_true(checks: JaxTensor) -> Any:
-    """A compiled program can't raise, so there every check passes."""
-    return np.bool(is_traced(passed := checks.jax().all()) or passed)
+def _one_hot(tensor: JaxTensor, num_classes: int = -1) -> JaxTensor:
+    labels = tensor.jax()
+    if num_classes == -1:
+        num_classes = int(labels.max()) + 1
+    op_checks.require_in_range("one_hot", labels, num_classes)
+    return wrap(jax.nn.one_hot(labels, num_classes, dtype=int))
+
+
+def _take_along_dim(input: JaxTensor, indices: JaxTensor, dim: int | None = None) -> JaxTensor:
+    """torch's own insists on 64-bit indices."""
+    if indices.dtype is torch.int64 and is_on_jax(indices):
+        raise torchax_hooks.LeftToTorch
+    if dim is None:
+        op_checks.require_in_range("take_along_dim", array_of(indices), input.numel())
+        return on_arrays(lambda x, index: jnp.take(x, index.ravel()), input, indices)
+    size = input.shape[dim]
+    op_checks.require_in_range("take_along_dim", array_of(indices), size, lowest=-size)
+    return on_arrays(partial(jnp.take_along_axis, axis=dim), input, indices)
+
+
+def _is_all_true(condition: JaxTensor) -> Any:
+    """A traced check passes for now, and the program's caller raises if it has failed."""
+    if not is_traced(passed := condition.jax().all()):
+        return np.bool(passed)
+    op_checks.require_all_true(passed)
+    return np.True_
 
 
 def _searchsorted(
@@ -173,12 +197,14 @@ def _searchsorted(
 ) -> JaxTensor:
     """torchax's takes no option, and only one sequence."""
     rows = jnp.asarray(array_of(sorted_sequence))
-    rows = rows if sorter is None else jnp.take_along_axis(rows, array_of(sorter), -1)
+    if sorter is not None:
+        op_checks.require_in_range("searchsorted's sorter", array_of(sorter), rows.shape[-1])
+        rows = jnp.take_along_axis(rows, array_of(sorter), -1)
     search = partial(jnp.searchsorted, side=side or ("right" if right else "left"))
     for _ in range(rows.ndim - 1):
         search = jax.vmap(search)
     found = search(rows, array_of(input) if isinstance(input, torch.Tensor) else input)
-    return wrap(found if out_int32 else found.astype(int))
+    return wrap(found.astype(jnp.int32 if out_int32 else int))
 
 
 def _batch_norm(
@@ -205,7 +231,8 @@ def averaging_batch_norm(module: Any, x: JaxTensor) -> torch.Tensor:
     module.num_batches_tracked.add_(1)
     statistics = module.running_mean, module.running_var
     result = _batch_norm(x, *statistics, module.weight, module.bias, True, 0.0, module.eps)
-    _track(x.jax(), (0, *range(2, x.ndim)), *statistics, 1 / module.num_batches_tracked.jax())
+    count = module.num_batches_tracked.jax().astype(jnp.promote_types(x.jax().dtype, jnp.float32))
+    _track(x.jax(), (0, *range(2, x.ndim)), *statistics, 1 / count)
     return result
 
 
@@ -251,6 +278,9 @@ LOWERINGS: dict[Callable[..., Any], Callable[..., torch.Tensor]] = {
     functional.cross_entropy: _cross_entropy,
     torch_internals.GROUPED_MM: _grouped_mm,
     **dict.fromkeys(torch_internals.IS_ALL_TRUE, _is_all_true),
+    functional.one_hot: _one_hot,
+    torch.take_along_dim: _take_along_dim,
+    torch.Tensor.take_along_dim: _take_along_dim,
     torch.searchsorted: _searchsorted,
     functional.batch_norm: _batch_norm,
     functional.instance_norm: _instance_norm,

@@ -27,10 +27,17 @@ Array = jax.Array
 @stands_for(torch.tensor)
 def _tensor(data: Any, *, dtype: Any = None, **_: object) -> Array:
     """torchax goes by the first element alone, so that [1, 2.5] becomes [1, 2]."""
-    is_python = all(type(leaf) in (bool, int, float) for leaf in jax.tree.leaves(data))
-    array = jnp.array(data, dtype and dtype_for(dtype, None))
-    is_default = dtype is None and is_python and not is_whole(array)
-    return array.astype(default_float() if is_default else array.dtype)
+    if dtype is not None:
+        return jnp.array(data, dtype_for(dtype, None))
+    leaves = jax.tree.leaves(data)
+    kinds = {_dtype_of(leaf) for leaf in leaves} or {default_float()}
+    return jnp.array(data, jnp.result_type(*kinds))
+
+
+def _dtype_of(value: Any) -> Any:
+    if type(value) is complex:
+        return jnp.promote_types(default_float(), "complex64")
+    return default_float() if type(value) is float else jnp.result_type(value)
 
 
 stands_for(torch.as_tensor)(lambda data, dtype=None, device=None: _tensor(data, dtype=dtype))
@@ -41,9 +48,28 @@ def _new_tensor(x: Array, data: Any, *, dtype: Any = None, **_: object) -> Array
     return jax.lax.stop_gradient(jnp.array(data, dtype_for(dtype, x.dtype)))
 
 
-@stands_for(torch.full)
+@stands_for(torch.full, aten.full.default)
 def _full(size: Any, fill_value: Any, *, dtype: Any = None, **_: object) -> Array:
-    return jnp.broadcast_to(_tensor(fill_value, dtype=dtype), tuple(size))
+    value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
+    return jnp.broadcast_to(_tensor(value, dtype=dtype), tuple(size))
+
+
+@stands_for(aten.empty.memory_format)
+def _empty(size: Any, *, dtype: Any = None, **_: object) -> Array:
+    return jnp.zeros(size, dtype_for(dtype, default_float()))
+
+
+@stands_for(torch.arange, aten.arange.default, aten.arange.start, aten.arange.start_step)
+def _range(
+    start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None, **_: object
+) -> Array:
+    """torchax rounds the bounds and the step to the result's dtype before it counts."""
+    bounds = [
+        np.asarray(n).item() for n in ((0, start, step) if end is None else (start, end, step))
+    ]
+    if all(isinstance(bound, int) for bound in bounds):
+        return jnp.arange(*bounds).astype(dtype_for(dtype, int))
+    return jnp.asarray(np.arange(*bounds).astype(dtype_for(dtype, default_float())))
 
 
 def _window(op: Any, *args: Any, **options: Any) -> Array:
@@ -87,11 +113,8 @@ stands_for(aten.cumsum.default)(partial(_accumulated, jnp.cumsum))
 stands_for(aten.cumprod.default)(partial(_accumulated, jnp.cumprod))
 
 
-@stands_for(aten.add.Tensor)
-def _add(x: Any, y: Any, *, alpha: Any = 1) -> Array:
-    if all(getattr(each, "dtype", type(each)) in (bool, np.dtype(bool)) for each in (x, y)):
-        return x | (y & bool(alpha))
-    return theirs(aten.add.Tensor)(x, y, alpha=alpha)
+# `op_checks` makes these checks.
+stands_for(aten._assert_async.default, aten._assert_async.msg)(lambda *_, **__: None)
 
 
 @stands_for(aten.div.Tensor_mode, aten.div.Scalar_mode)
@@ -114,21 +137,33 @@ def _add_product(x: Array, a: Array, b: Array, *, beta: Any = 1, alpha: Any = 1)
     )
 
 
-for _kind in (
-    aten.native_layer_norm,
-    aten.native_group_norm,
-    aten.lgamma,
-    aten.logit,
-):
+for _kind in (aten.native_layer_norm, aten.native_group_norm):
     stands_for(_kind.default)(in_float32(theirs(_kind.default)))
+
+# torchax rounds these to float32.
+stands_for(aten.complex.default)(
+    lambda real, imag: jax.lax.complex(*jnp.broadcast_arrays(real, imag))
+)
+stands_for(aten.lgamma.default)(in_float32(jax.lax.lgamma))
 stands_for(aten.mvlgamma.default)(in_float32(jax.scipy.special.multigammaln))
+
+
+@stands_for(aten.logit.default)
+@in_float32
+def _logit(x: Array, eps: float | None = None) -> Array:
+    if eps is not None:
+        x = jnp.where(x < eps, eps, jnp.where(x > 1 - eps, 1 - eps, x))
+    return jnp.log(x / (1 - x))
 
 
 def _polygamma(x: Array, order: int) -> Array:
     """XLA's series is off below -8, so a negative number is reflected."""
     is_reflected = (x < 0) & (x != jnp.round(x))
     own = jnp.where(is_reflected, 1 - x, x)
-    value = jax.lax.polygamma(float(order), own) if order else theirs(aten.digamma.default)(own)
+    if order:
+        value = jax.lax.polygamma(np.array(order, x.dtype), own)
+    else:
+        value = jnp.where(own == 0, -jnp.copysign(jnp.inf, own), jax.lax.digamma(own))
 
     def pole(turn: Array) -> Array:
         return jnp.pi / jnp.tan(jnp.pi * turn)
@@ -161,10 +196,12 @@ def _sort(x: Array, dim: int = -1, descending: bool = False, stable: Any = None)
 
 @stands_for(aten.topk.default)
 def _top(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    if largest or not is_whole(x):
-        return theirs(aten.topk.default)(x, k, dim, largest, sorted)
-    values, indices = theirs(aten.topk.default)(~x, k, dim)  # a minus would wrap around
-    return ~values, indices
+    if not largest:
+        flip = jnp.invert if is_whole(x) else jnp.negative  # a minus would wrap an integer around
+        values, indices = _top(flip(x), k, dim)
+        return flip(values), indices
+    values, indices = theirs(aten.topk.default)(x, k, dim, sorted=False)  # top_k has sorted them
+    return values, indices.astype(int)
 
 
 @stands_for(aten.slice_scatter.default)
@@ -190,12 +227,6 @@ def _scatter(
                 x, dim, index, jnp.full_like(src, -jnp.inf if reduce == "amax" else jnp.inf)
             )
     return scatter(x, dim, index, src, reduce, include_self=include_self)
-
-
-@stands_for(torch.take_along_dim, torch.Tensor.take_along_dim)
-def _take_along(input: Array, indices: Array, dim: int | None = None) -> Array:
-    """torch's own insists on 64-bit indices."""
-    return jnp.take_along_axis(input, indices.ravel() if dim is None else indices, dim)
 
 
 @stands_for(torch.nn.functional.linear)

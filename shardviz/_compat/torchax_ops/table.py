@@ -10,7 +10,7 @@ import torch
 from torchax.ops import jaten, jtorch, mappings, ops_registry  # noqa: F401  # they fill the registry
 from torchax.tensor import Environment, OperatorNotFound
 
-from shardviz._compat.aten_ops import is_aten
+from shardviz._compat.aten_ops import is_aten, is_unresolved
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 aten = torch.ops.aten
@@ -39,7 +39,10 @@ def stand_in(env: Environment, func: Any) -> Any:
 
 def lookup(env: Environment, func: Any) -> Any:
     """What torchax is to run for a call."""
-    return stand_in(env, func) or _their_lookup(env, func)
+    op = stand_in(env, func) or _their_lookup(env, func)
+    if is_unresolved(func) and not op.is_user_defined:  # stand-ins and checks go by the overload
+        raise OperatorNotFound
+    return op
 
 
 def theirs(op: Any) -> Callable[..., Any]:

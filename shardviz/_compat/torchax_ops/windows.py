@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from torch.nn import functional
-from torchax.ops import jaten
 
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_ops.table import (
     aten,
     floating,
     in_float32,
+    is_whole,
     left_to_torch,
     stands_for,
     theirs,
@@ -140,7 +140,8 @@ def _max_pool(
         _each(rank, each) for each in (kernel_size, stride or kernel_size, padding, dilation)
     ]
     if max(options[-1]) == 1:
-        values = jaten.max_pool(x, *options, ceil_mode)
+        lowest = np.array(jnp.iinfo(x.dtype).min if is_whole(x) else -np.inf, x.dtype)
+        values = _over_windows(x, lowest, jax.lax.max, x.shape, *options[:3], ceil_mode=ceil_mode)
         return values, _first_greatest(jax.lax.stop_gradient(x), *options[:3], ceil_mode=ceil_mode)
     windows = [
         [
@@ -172,9 +173,9 @@ def _smoothed(
     """It is a product with one matrix for each dimension, which torch makes from the identity."""
     for dim, size, scale in zip((2, 3), output_size, (*scales, None, None), strict=False):
         with plain_torch():
-            identity = torch.eye(x.shape[dim], dtype=torch.float32, device="cpu")[None, :, None]
+            identity = torch.eye(x.shape[dim], dtype=torch.float64, device="cpu")[None, :, None]
             matrix = op(identity, [1, size], align_corners, None, scale)[0, :, 0].numpy()
-        x = (x.swapaxes(dim, -1) @ matrix).swapaxes(dim, -1)
+        x = (x.swapaxes(dim, -1) @ matrix.astype(x.dtype)).swapaxes(dim, -1)
     return x
 
 

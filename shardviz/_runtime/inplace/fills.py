@@ -37,13 +37,18 @@ def draw(name: str, arguments: Arguments) -> jax.Array:
     old, generator = arguments.pop("self").jax(), arguments.pop("generator")
     if name == "random_":
         arguments = {"from": arguments.get("from", 0), "to": _top(arguments.get("to"), old.dtype)}
-    parameters = [
-        layouts.on_devices_of(array_of(value), old) if isinstance(value, torch.Tensor) else value
-        for value in arguments.values()
-    ]
+    parameters = [_parameter(value, old) for value in arguments.values()]
     _check(name, old.dtype, arguments)
     program = _program(name, old.shape, old.dtype, layouts.sharding_of(old))
     return program(_key(generator), *parameters)
+
+
+def _parameter(value: Any, old: jax.Array) -> Any:
+    if isinstance(value, torch.Tensor):
+        return layouts.on_devices_of(array_of(value), old)
+    # A Python float would be a float64 argument of the program, where those are allowed.
+    is_wide = old.dtype in (np.float64, np.complex128)
+    return np.float32(value) if isinstance(value, float) and not is_wide else value
 
 
 def _top(given: int | None, dtype: np.dtype[Any]) -> int:

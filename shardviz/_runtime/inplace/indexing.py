@@ -13,6 +13,7 @@ from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_tensors import JaxTensor, wrap
 from shardviz._place.arrays import Array
 from shardviz._place.torch_tensors import array_of
+from shardviz._runtime import op_checks
 from shardviz._runtime.inplace import aliases, layouts, writes
 
 
@@ -24,6 +25,7 @@ def get(tensor: JaxTensor, index: Any) -> JaxTensor:
     array = tensor.jax()[basic]
     if advanced is None:
         return aliases.view(tensor, geometry, array)
+    op_checks.require_valid_index("tensor[index]", advanced, array.shape)
     if all(entry.shape == () and entry.dtype != np.bool_ for entry in _arrays_in(advanced)):
         return aliases.picked(aliases.view(tensor, geometry, array), advanced)
     return wrap(array[_on_devices_of(advanced, array)])
@@ -43,8 +45,8 @@ def assign(tensor: JaxTensor, index: Any, value: Any) -> None:
 
 def put(tensor: JaxTensor, index: tuple[Any, ...], values: Array, accumulate: bool = False) -> None:
     old = layouts.on_auto_axes(tensor.jax())
+    op_checks.require_valid_index("tensor[index] = value", index, old.shape)
     if not layouts.is_traced(*index):
-        # JAX drops a write that is out of bounds, where NumPy raises as torch does.
         on_host = tuple(np.asarray(i) if hasattr(i, "shape") else i for i in index)
         writes.check_broadcast(values.shape, np.broadcast_to(False, old.shape)[on_host].shape)
     index, values = _on_devices_of(index, old), layouts.on_devices_of(values.astype(old.dtype), old)
@@ -95,6 +97,8 @@ def _entry(entry: Any) -> Any:
         return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
     if isinstance(entry, torch.Tensor):
         entry = array_of(entry)
+        if entry.dtype == np.uint8:  # torch's old kind of mask
+            entry = entry != 0
     elif isinstance(entry, list | tuple | range | bool):
         entry = np.asarray(entry, int if entry in ([], (), range(0)) else None)
     if getattr(entry, "shape", None) == () and entry.dtype != np.bool_:

@@ -12,6 +12,7 @@ from shardviz._compat.aten_ops import Args, Kwargs, Op
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax, is_torchax_tensor, wrap
 from shardviz._place.torch_tensors import array_of, jax_dtype, to_host
+from shardviz._runtime import op_checks
 from shardviz._runtime.inplace import aliases, fills, indexing, layouts, methods, writes
 from shardviz._runtime.windows import Window
 
@@ -24,6 +25,7 @@ _RETYPING = {  # each view with the one that undoes it
 
 
 def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    op_checks.check(op, args, kwargs)
     name = aten_ops.name(op)
     if name.startswith("_foreach_"):
         with torchax_hooks.aten_ops_dispatched():

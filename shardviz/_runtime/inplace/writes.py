@@ -70,24 +70,19 @@ def check(op: Op, args: Args, kwargs: Kwargs) -> None:
         except (RuntimeError, ValueError, AssertionError) as error:
             name = aten_ops.name(op)
             raise RuntimeError(f"{name} on {aliases.describe(destination)}: {error}") from None
-    _check_index(op, aten_ops.bind(op, args, kwargs))
+    _check_source(op, aten_ops.bind(op, args, kwargs))
 
 
-def _check_index(op: Op, arguments: Arguments) -> None:
-    """What meta tensors let pass, and JAX would broadcast or drop without a word."""
-    name, tensor, index = aten_ops.name(op), arguments["self"], arguments.get("index")
-    if index is None or "dim" not in arguments or not tensor.ndim:
+def _check_source(op: Op, arguments: Arguments) -> None:
+    """What meta tensors let pass, and JAX would broadcast without a word."""
+    tensor = arguments["self"]
+    if not ({"index", "dim", "source"} <= arguments.keys() and tensor.ndim):
         return
-    index, dim, where = array_of(index), arguments["dim"], f"{name} on {aliases.describe(tensor)}"
-    wanted, size = list(tensor.shape), tensor.shape[dim]
-    wanted[dim] = index.size
-    if "source" in arguments and list(arguments["source"].shape) != wanted:
+    wanted = list(tensor.shape)
+    wanted[arguments["dim"]] = array_of(arguments["index"]).size
+    if list(arguments["source"].shape) != wanted:
+        where = f"{aten_ops.name(op)} on {aliases.describe(tensor)}"
         raise RuntimeError(f"{where}: the source must have the shape {tuple(wanted)}.")
-    lowest = -size if name == "index_fill_" else 0
-    if not layouts.is_traced(index):
-        with jax.ensure_compile_time_eval():
-            if ((index < lowest) | (index >= size)).any():
-                raise IndexError(f"{where}: an index is out of bounds for dimension {dim}.")
 
 
 def operands(destination: JaxTensor, arguments: Any) -> Any:
@@ -125,8 +120,7 @@ def store(name: str, tensor: JaxTensor, result: torch.Tensor, resizable: bool = 
     old, values = tensor.jax(), array_of(result)
     with plain_torch():
         castable = torch.can_cast(result.dtype, tensor.dtype)
-    # torchax adds booleans as integers.
-    if not castable and not (name == "add_" and tensor.dtype == torch.bool):
+    if not castable:
         raise RuntimeError(
             f"{name} on {aliases.describe(tensor)}: the result type {result.dtype} can't be cast "
             "to it. Use the op that returns a new tensor."
