@@ -84,6 +84,7 @@ def any_optimizer_was_made() -> bool:
 
 IS_ALL_TRUE = torch._is_all_true, torch.Tensor._is_all_true
 """With which torch.distributions and transformers check arguments."""
+PACK_SEQUENCE, PAD_SEQUENCE = torch._pack_padded_sequence, torch._pad_packed_sequence
 GROUPED_MM = torch._grouped_mm
 """What `functional.grouped_mm` calls. torch 2.9 has only this."""
 

@@ -11,41 +11,38 @@ from typing import Any
 
 import torch
 
-from shardviz._compat import torchax_state
-from shardviz._compat.aten_ops import Args, Kwargs, map_items
+from shardviz._compat import torch_autocast, torchax_state
+from shardviz._compat.aten_ops import Args, Kwargs, Op, map_items, tensors_in
+from shardviz._compat.torch_autocast import CastPolicy
 from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._place.torch_tensors import jax_dtype
-from shardviz._runtime.lowerings import on_arrays
+from shardviz._runtime.lowerings import LOWERINGS, on_arrays
 
 _DEVICE = "privateuseone"
-# torch's lists for the CPU, by the names of functions and of the aten ops that they come to.
-_NARROWED = {
-    *("linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "addbmm", "baddbmm", "einsum"),
-    *("conv1d", "conv2d", "conv3d", "convolution", "prelu", "scaled_dot_product_attention"),
-    *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "linalg_vecdot"),
-}
-_WIDENED = {
-    *("cross_entropy", "nll_loss", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div"),
-    *("binary_cross_entropy", "binary_cross_entropy_with_logits", "ctc_loss", "poisson_nll_loss"),
-    *("cosine_embedding_loss", "hinge_embedding_loss", "margin_ranking_loss", "soft_margin_loss"),
-    *("multi_margin_loss", "multilabel_margin_loss", "triplet_margin_loss", "cdist", "prod"),
-    *("grid_sample", "quantile", "trace", "polar", "view_as_complex", "inverse", "stft"),
-}
 
 
 class _Thread(threading.local):
-    is_passed_on = False
+    is_passed_on = is_disabled = False
 
 
 _thread = _Thread()
 
 
 def dtype() -> torch.dtype | None:
-    """What products are computed in, if autocast is on."""
+    """What matmuls are computed in, if autocast is on."""
+    return _torch_dtype() or torchax_state.autocast_dtype()
+
+
+def dtype_for_op() -> torch.dtype | None:
+    """The same for the call that is being dispatched, and quicker."""
+    return None if _thread.is_disabled else _torch_dtype() or torch_autocast.torchax_dtype()
+
+
+def _torch_dtype() -> torch.dtype | None:
     on_cpu, on_jax = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled(_DEVICE)
     if (on_cpu and on_jax) if _thread.is_passed_on else (on_cpu or on_jax):
         return torch.get_autocast_dtype(_DEVICE if on_jax else "cpu")
-    return torchax_state.autocast_dtype()
+    return None
 
 
 @contextlib.contextmanager
@@ -65,18 +62,61 @@ def passed_on() -> Iterator[None]:
         torch.set_autocast_dtype(_DEVICE, old)
 
 
-def cast(func: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    name = getattr(func, "__name__", "").partition(".")[0]
-    if not (name in _NARROWED or name in _WIDENED or name.startswith("fft_")):
+@contextlib.contextmanager
+def disabled() -> Iterator[None]:
+    before, _thread.is_disabled = _thread.is_disabled, True
+    try:
+        yield
+    finally:
+        _thread.is_disabled = before
+
+
+def cast(func: Any, args: Args, kwargs: Kwargs, narrow: torch.dtype) -> tuple[Args, Kwargs]:
+    """The arguments for a function that is lowered whole, as torch would cast them inside it."""
+    if not any(map(_is_eligible, tensors_in((args, kwargs)))):
         return args, kwargs
-    if (narrow := dtype()) is None or "out" in kwargs:
-        return args, kwargs
-    wanted = narrow if name in _NARROWED else torch.float32
+    policy = torch_autocast.first_policy(func, args, kwargs)
+    return (args, kwargs) if policy is None else _cast_by(policy, args, kwargs, narrow)
+
+
+def run_in_torch(func: Any, args: Args, kwargs: Kwargs, narrow: torch.dtype) -> Any:
+    """Has torch take a function apart, and casts for its ops wherever the CPU would."""
+
+    def run_op(op: Op, args: Args, kwargs: Kwargs) -> Any:
+        args, kwargs = _cast_by(torch_autocast.policy_of(op, args, kwargs), args, kwargs, narrow)
+        with disabled():
+            return op(*args, **kwargs)
+
+    with torch_autocast.intercepted(run_op):
+        return func(*args, **kwargs)
+
+
+def batch_norm(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Autocast gives it a 16-bit input with float32 weights. torch keeps the input's dtype."""
+    lower = LOWERINGS[torch.nn.functional.batch_norm]
+    if input.dtype not in (torch.bfloat16, torch.float16):
+        return lower(input, *args, **kwargs)
+    return _to(input.dtype, lower(_to(torch.float32, input), *args, **kwargs))
+
+
+def _to(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
+    return on_arrays(lambda array: array.astype(jax_dtype(dtype)), tensor)
+
+
+def _is_eligible(tensor: torch.Tensor) -> bool:
+    return is_on_jax(tensor) and tensor.dtype.is_floating_point and tensor.dtype != torch.float64
+
+
+def _cast_by(
+    policy: CastPolicy, args: Args, kwargs: Kwargs, narrow: torch.dtype
+) -> tuple[Args, Kwargs]:
+    if policy is CastPolicy.PROMOTE:
+        dtypes = {tensor.dtype for tensor in tensors_in((args, kwargs)) if _is_eligible(tensor)}
+        wanted = narrow if dtypes == {narrow} else torch.float32
+    else:
+        wanted = narrow if policy is CastPolicy.LOWER_PRECISION else torch.float32
 
     def one(tensor: torch.Tensor) -> torch.Tensor:
-        stays = not tensor.is_floating_point() or tensor.dtype in (wanted, torch.float64)
-        if stays or not is_on_jax(tensor):
-            return tensor
-        return on_arrays(lambda array: array.astype(jax_dtype(wanted)), tensor)
+        return _to(wanted, tensor) if _is_eligible(tensor) and tensor.dtype != wanted else tensor
 
     return map_items(torch.Tensor, one, (args, kwargs))

@@ -1,12 +1,13 @@
 """Sends each torch call to the mend that it needs, or else to torchax."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
 
-from shardviz._compat import aten_ops, torchax_hooks, transformers_facts
+from shardviz._compat import aten_ops, torch_autocast, torchax_hooks, transformers_facts
 from shardviz._compat.aten_ops import Args, Kwargs
 from shardviz._compat.torch_modes import SET_GRAD_ENABLED, plain_torch
 from shardviz._compat.torchax_hooks import LeftToTorch
@@ -19,6 +20,7 @@ from shardviz._runtime import (
     host_tensors,
     lowerings,
     no_grad,
+    recurrent,
 )
 from shardviz._runtime.inplace import aliases, indexing, ops
 from shardviz._runtime.inplace.layouts import is_traced
@@ -26,19 +28,43 @@ from shardviz._runtime.inplace.layouts import is_traced
 # torchax would look for a lowering of each, which takes longer than many an op.
 _ONLY_METADATA = frozenset({torch.Tensor.size, torch.Tensor.numel, torch.Tensor.is_floating_point})
 _CASTS = (aten_ops.CAST, torch.Tensor.to)
-LOWERINGS = lowerings.LOWERINGS | {
-    torch.nn.functional.scaled_dot_product_attention: attention.scaled_dot_product_attention
+LOWERINGS: dict[Callable[..., Any], Callable[..., Any]] = {
+    **lowerings.LOWERINGS,
+    torch.nn.functional.scaled_dot_product_attention: attention.scaled_dot_product_attention,
+    torch.nn.functional.batch_norm: autocast.batch_norm,
+    **recurrent.LOWERINGS,
+    **recurrent.PACKING,
 }
 
 
 def dispatch(func: Any, args: Args, kwargs: Kwargs) -> Any:
     moved = host_tensors.admitted(func, args, kwargs)
+    if func in recurrent.PACKING:  # the lengths must stay on the host, where they aren't traced
+        moved = args, kwargs
+    if narrow := autocast.dtype_for_op():
+        return _under_autocast(func, *moved, narrow)
     try:
-        return _dispatch(func, *autocast.cast(func, *moved))
+        return _dispatch(func, *moved)
     except LeftToTorch:  # which torchax would give the arguments as they came
         if aten_ops.is_aten(func) or moved[0] is args:
             raise
     return func(*moved[0], **moved[1])
+
+
+def _under_autocast(func: Any, args: Args, kwargs: Kwargs, narrow: torch.dtype) -> Any:
+    if kwargs.get("out") is not None:  # torch casts nothing then
+        with autocast.disabled():
+            return dispatch(func, args, kwargs)
+    try:
+        if func in recurrent.LOWERINGS:  # they cast for each matmul themselves
+            return _dispatch(func, args, kwargs)
+        if func in LOWERINGS or aten_ops.is_aten(func) or torch_autocast.is_lowered_whole(func):
+            return _dispatch(func, *autocast.cast(func, args, kwargs, narrow))
+        return _dispatch(func, args, kwargs)
+    except LeftToTorch:
+        if aten_ops.is_aten(func):
+            raise
+    return autocast.run_in_torch(func, args, kwargs, narrow)
 
 
 def _dispatch(func: Any, args: Args, kwargs: Kwargs) -> Any:
