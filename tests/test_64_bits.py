@@ -108,6 +108,12 @@ def test_integers_are_drawn_over_their_whole_range(code):
     assert (drawn % 2).any()
 
 
+def test_an_elementwise_op_may_return_no_tensor():
+    with sv.keep_sharding():
+        x, d = OPERANDS["x"].to("jax"), OPERANDS["d"].to("jax")
+        assert (torch.equal(x, x), x.equal(d)) == (True, False)
+
+
 def test_a_loss_scale_is_not_rounded_to_float16():
     assert not fault_of(torch.mul, torch.tensor([0.25]).half(), torch.tensor(2.0**16))
 

@@ -73,6 +73,8 @@ def typed(result: Any, dtype: DType | None) -> Any:
 
 @cache
 def _promotes(op: Op) -> bool:
+    if [str(each.type) for each in op._schema.returns] != ["Tensor"]:  # `equal` gives a bool
+        return False
     return op is not CAST and is_plain(op) and (is_elementwise(op) or name(op) in _UNTAGGED)
 
 
