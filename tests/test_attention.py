@@ -93,9 +93,12 @@ def test_the_kernels_values_in_64_bit_mode(name):
     mask = torch.tensor(dense(PATTERNS[name]))
     expected = functional.scaled_dot_product_attention(*tensors, mask).square().sum()
     expected.backward()
+    arrays = [on_mesh(x.detach().numpy()) for x in tensors]
     with x64():
         step = jax.jit(jax.value_and_grad(flash_loss(name, interpret=True), (0, 1, 2)))
-        loss, grads = step(*(on_mesh(x.detach().numpy()) for x in tensors))
+        traced = step.trace(*arrays)
+    # jax 0.7.2's interpreter traces the kernel again as it lowers, which a TPU's lowering survives.
+    loss, grads = traced.lower().compile()(*arrays)
     np.testing.assert_allclose(loss, expected.item(), rtol=1e-4)
     for found, tensor in zip(grads, tensors, strict=True):
         np.testing.assert_allclose(found, tensor.grad, atol=2e-4)

@@ -33,6 +33,7 @@ def model_of(seed, rank=None):
     model = hf.LlamaForCausalLM(llama_config(**sizes, rms_norm_eps=0.1**seed))
     if rank is None:
         return model
+    del model.name_or_path  # or peft 0.20 looks for the base model's config on the hub
     config = peft.LoraConfig(r=rank, target_modules=["q_proj"], init_lora_weights=False)
     model = peft.get_peft_model(model, config)
     model.add_adapter("other", config)
