@@ -39,6 +39,8 @@ NARROW = lines("""
     torch.arange(3, device=at) | torch.arange(0, 1, 0.3, device=at) | torch.arange(3.0, device=at)
     torch.linspace(0, 1, 3, device=at) | torch.full((2,), np.float64(2), device=at) * b[:, :1]
     torch.full((2,), 2**40, device=at) | torch.tensor([2**40, 1], device=at) | x.new_ones(2)
+    x.median() | i.median(1) | x.kthvalue(2) | torch.special.entr(x) | i.isclose(i + 1)
+    torch.corrcoef(i) | torch.triu_indices(2, 3, device=at)
     torch.tensor([1.5, 1], device=at) | torch.tensor([], device=at) | torch.tensor(1j, device=at)
 """)
 WIDE = lines("""

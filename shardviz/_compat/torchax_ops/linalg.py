@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from shardviz._compat.torch_modes import plain_torch
-from shardviz._compat.torchax_ops.table import aten, stands_for
+from shardviz._compat.torchax_ops.table import aten, stands_for, with_slope_of
 
 Array = jax.Array
 
@@ -16,10 +16,7 @@ Array = jax.Array
 def _hermitian(a: Array, is_upper: bool) -> Array:
     """torch reads one triangle, but spreads the gradient over both."""
     half = jnp.tril(a.mT.conj() if is_upper else a)
-    even = (a + a.mT.conj()) / 2
-    return jax.lax.stop_gradient(half + jnp.tril(half, -1).mT.conj()) + (
-        even - jax.lax.stop_gradient(even)
-    )
+    return with_slope_of(half + jnp.tril(half, -1).mT.conj(), (a + a.mT.conj()) / 2)
 
 
 @stands_for(torch.linalg.solve)
@@ -117,11 +114,25 @@ def _eigh(a: Array, UPLO: str = "L", compute_v: bool = True) -> tuple[Array, ...
     return tuple(jnp.linalg.eigh(_hermitian(a, UPLO.upper() == "U")))
 
 
+@jax.custom_jvp
+def _as_pseudoinverse_of(a: Array, inverse: Array) -> Array:
+    """torch differentiates by the whole matrix, even where it has read only a triangle."""
+    return inverse
+
+
+@_as_pseudoinverse_of.defjvp
+def _pseudoinverse_slope(values: Any, slopes: Any) -> tuple[Array, Array]:
+    a, p, da = values[0], _as_pseudoinverse_of(*values), slopes[0]
+    left, right = p @ p.mT.conj() @ da.mT.conj(), da.mT.conj() @ p.mT.conj() @ p
+    return p, left - left @ a @ p + right - p @ a @ right - p @ da @ p
+
+
 @stands_for(aten.linalg_pinv.atol_rtol_tensor)
 def _pseudoinverse(
     a: Array, *, atol: Any = None, rtol: Any = None, hermitian: bool = False
 ) -> Array:
-    a = _hermitian(a, False) if hermitian else a
+    if hermitian:
+        return _as_pseudoinverse_of(a, _pseudoinverse(_hermitian(a, False), atol=atol, rtol=rtol))
     floor = 0 if atol is None else atol
     rtol = (
         jnp.where(floor > 0, 0, max(a.shape[-2:]) * jnp.finfo(a.dtype).eps)

@@ -1,5 +1,6 @@
 """Ops whose values or dtype torchax gets wrong, for some of their arguments."""
 
+import math
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from numpy.polynomial import Polynomial
 
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_ops.table import (
@@ -15,10 +17,13 @@ from shardviz._compat.torchax_ops.table import (
     axes_of,
     default_float,
     dtype_for,
+    floating,
     in_float32,
     is_whole,
+    left_to_torch,
     stands_for,
     theirs,
+    with_slope_of,
 )
 
 Array = jax.Array
@@ -83,6 +88,22 @@ for _kind in (aten.hann_window, aten.hamming_window):
         stands_for(_op)(partial(_window, _op))
 
 
+def _triangle(
+    indices: Callable[..., Any], row: int, col: int, offset: int = 0, *, dtype: Any = None, **_: Any
+) -> Array:
+    return jnp.asarray(np.stack(indices(row, offset, col)), dtype_for(dtype, int))
+
+
+stands_for(aten.tril_indices.default)(partial(_triangle, np.tril_indices))
+stands_for(aten.triu_indices.default)(partial(_triangle, np.triu_indices))
+
+
+@stands_for(torch.unravel_index)
+def _unravel(indices: Array, shape: Any) -> tuple[Array, ...]:
+    """JAX clips an index that is too large, and torch wraps it around."""
+    return jnp.unravel_index(indices.astype(int) % int(np.prod(shape)), shape)
+
+
 def _to_accumulate(x: Array, dtype: Any) -> Array:
     """Narrow integers would overflow."""
     return x.astype(dtype_for(dtype, int if is_whole(x) else x.dtype))
@@ -137,6 +158,11 @@ def _add_product(x: Array, a: Array, b: Array, *, beta: Any = 1, alpha: Any = 1)
     )
 
 
+@stands_for(aten._trilinear.default)
+def _trilinear(x: Array, *args: Any) -> Array:
+    return theirs(aten._trilinear.default)(x, *args).astype(x.dtype)
+
+
 for _kind in (aten.native_layer_norm, aten.native_group_norm):
     stands_for(_kind.default)(in_float32(theirs(_kind.default)))
 
@@ -156,52 +182,66 @@ def _logit(x: Array, eps: float | None = None) -> Array:
     return jnp.log(x / (1 - x))
 
 
+@stands_for(aten.special_entr.default)
+@in_float32
+def _entropy(x: Array) -> Array:
+    return jnp.where(x < 0, -jnp.inf, jnp.where(x == 0, 0, -x * jnp.log(x)))
+
+
+# JAX takes int64 through float64 in these.
+stands_for(torch.isclose)(left_to_torch)
+stands_for(torch.corrcoef)(lambda input: jnp.corrcoef(floating(input)))
+
+
 def _polygamma(x: Array, order: int) -> Array:
     """XLA's series is off below -8, so a negative number is reflected."""
     is_reflected = (x < 0) & (x != jnp.round(x))
     own = jnp.where(is_reflected, 1 - x, x)
     if order:
         value = jax.lax.polygamma(np.array(order, x.dtype), own)
+        value = jnp.where(own <= 0, (-1) ** (order + 1) * jnp.inf, value)
     else:
         value = jnp.where(own == 0, -jnp.copysign(jnp.inf, own), jax.lax.digamma(own))
 
-    def pole(turn: Array) -> Array:
-        return jnp.pi / jnp.tan(jnp.pi * turn)
-
-    slope = reduce(lambda function, _: jax.grad(function), range(order), pole)
+    # Each derivative of the cotangent is a polynomial in it.
+    slope = reduce(
+        lambda p, _: p.deriv() * Polynomial([-1, 0, -1]), range(order), Polynomial([0, 1])
+    )
     turn = jnp.where(is_reflected, x - jnp.round(x), 0.5)
-    return jnp.where(is_reflected, (-1) ** order * value - jnp.vectorize(slope)(turn), value)
+    cotangent = jnp.sin(jnp.pi * (0.5 - jnp.abs(turn))) / jnp.sin(jnp.pi * turn)
+    pole = jnp.polyval((slope.coef[::-1] * np.pi ** (order + 1)).astype(x.dtype), cotangent)
+    return jnp.where(is_reflected, (-1) ** order * value - pole, value)
 
 
 stands_for(aten.digamma.default)(lambda x: in_float32(_polygamma)(x, 0))
 stands_for(aten.polygamma.default)(lambda order, x: in_float32(_polygamma)(x, order))
 
+
+@stands_for(
+    aten.special_zeta.default, aten.special_zeta.self_scalar, aten.special_zeta.other_scalar
+)
+def _zeta(x: Any, q: Any) -> Array:
+    """XLA and torch differ at the poles, and on where it is undefined."""
+    dtype = floating(jnp.zeros((), jnp.result_type(x, q))).dtype
+    x, q = jnp.broadcast_arrays(jnp.asarray(x, dtype), jnp.asarray(q, dtype))
+    is_pole = (x == 1) | ((x > 1) & (q <= 0) & (q == jnp.round(q)))
+    return jnp.where(x < 1, jnp.nan, jnp.where(is_pole, jnp.inf, jax.lax.zeta(x, q)))
+
+
+@stands_for(aten.special_erfcx.default)
+@in_float32
+def _scaled_erfc(x: Array) -> Array:
+    """`exp(x * x)` overflows past 9, so large values take Laplace's continued fraction."""
+    small, large = jnp.where(x > 5, 0, x), jnp.where(x > 5, x, 5)
+    fraction = reduce(lambda tail, n: large + n / 2 / tail, range(20, 0, -1), large)
+    direct = jnp.exp(small * small) * jax.lax.erfc(small)
+    return jnp.where(x > 5, 1 / (math.sqrt(math.pi) * fraction), direct)
+
+
 # torchax takes these for the logical ones, and torch's decompositions use them on integers.
 stands_for(aten.__and__.Tensor, aten.__and__.Scalar)(jnp.bitwise_and)
 stands_for(aten.__or__.Tensor, aten.__or__.Scalar)(jnp.bitwise_or)
 stands_for(aten.__xor__.Tensor, aten.__xor__.Scalar)(jnp.bitwise_xor)
-
-
-@stands_for(torch.argsort)
-def _order(input: Array, dim: int = -1, descending: bool = False, stable: bool = False) -> Array:
-    """It is stable on the CPU, asked or not."""
-    return theirs(torch.argsort)(input, dim, descending, True)
-
-
-@stands_for(aten.sort.default, aten.sort.stable)
-def _sort(x: Array, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
-    order = _order(x, dim, descending)
-    return (jnp.take_along_axis(x, order, dim) if x.ndim else x), order
-
-
-@stands_for(aten.topk.default)
-def _top(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    if not largest:
-        flip = jnp.invert if is_whole(x) else jnp.negative  # a minus would wrap an integer around
-        values, indices = _top(flip(x), k, dim)
-        return flip(values), indices
-    values, indices = theirs(aten.topk.default)(x, k, dim, sorted=False)  # top_k has sorted them
-    return values, indices.astype(int)
 
 
 @stands_for(aten.slice_scatter.default)
@@ -220,13 +260,20 @@ def _scatter(
     x: Array, dim: int, index: Array, src: Array, reduce: str, *, include_self: bool = True
 ) -> Array:
     scatter = theirs(aten.scatter_reduce.two)
-    if not include_self and reduce in ("amax", "amin"):  # an integer has no infinity to start from
-        x, include_self = scatter(x, dim, index, jax.lax.stop_gradient(src)), True
-        if not is_whole(x):
-            x = scatter(
-                x, dim, index, jnp.full_like(src, -jnp.inf if reduce == "amax" else jnp.inf)
-            )
-    return scatter(x, dim, index, src, reduce, include_self=include_self)
+    if reduce not in ("amax", "amin"):
+        return scatter(x, dim, index, src, reduce, include_self=include_self)
+    src = src[tuple(map(slice, index.shape))]
+    start = x if include_self else scatter(x, dim, index, src)  # an integer has no infinity
+    result = scatter(jax.lax.stop_gradient(start), dim, index, jax.lax.stop_gradient(src), reduce)
+    if is_whole(x):
+        return result
+    # Equal values share the gradient. torch counts `x` among them even if it is not included.
+    others = tuple(slice(None if d == dim % x.ndim else n) for d, n in enumerate(index.shape))
+    is_own, is_given = x == result, src == jnp.take_along_axis(result[others], index, dim)
+    count = scatter(is_own.astype(jnp.int32), dim, index, is_given.astype(jnp.int32), "sum")
+    own, given = jnp.where(is_own, x, 0), jnp.where(is_given, src, 0)
+    total = scatter(own, dim, index, given, "sum", include_self=include_self)
+    return with_slope_of(result, total / jnp.maximum(count, 1))
 
 
 @stands_for(torch.nn.functional.linear)
@@ -266,7 +313,11 @@ def _bags(
     bags = jnp.where(indices == padding_idx, count, bags)
     sizes = jnp.bincount(bags, length=count)
     if mode == 2:
-        result = jnp.where(sizes[:, None] > 0, jax.ops.segment_max(rows, bags, count), 0)
+        greatest = jax.ops.segment_max(jax.lax.stop_gradient(rows), bags, count)
+        # Of equal values, the first gets the gradient.
+        places = jnp.where(rows == greatest[bags], jnp.arange(len(rows))[:, None], len(rows))
+        first = jnp.take_along_axis(rows, jax.ops.segment_min(places, bags, count), 0)
+        result = jnp.where(sizes[:, None] > 0, first, 0)
     else:
         rows *= 1 if per_sample_weights is None else per_sample_weights[:, None]
         result = jax.ops.segment_sum(rows, bags, count) / jnp.maximum(sizes[:, None] * mode, 1)

@@ -23,6 +23,7 @@ from shardviz._compat.torchax_ops.table import (
     left_to_torch,
     stands_for,
     theirs,
+    with_slope_of,
 )
 
 Array = jax.Array
@@ -71,6 +72,8 @@ def _copysign(x: Array, sign: Any) -> Array:
 @stands_for(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
 def _clamp(x: Array, min: Any = None, max: Any = None) -> Array:
     if _first_takes_ties():
+        if isinstance(min, jax.Array) and max is not None:
+            min = _held(min == max, min)
         x = x if min is None else jnp.where((x < min) | (min != min), min, x)
         return x if max is None else jnp.where((x > max) | (max != max), max, x)
     for bound, bounded in ((min, jnp.maximum), (max, jnp.minimum)):
@@ -156,7 +159,41 @@ _surprise.defjvps(
 @in_float32
 def _binary_cross_entropy(p: Array, target: Array, weight: Any = None, reduction: int = 1) -> Array:
     losses = _surprise(p, target.astype(p.dtype)) * (1 if weight is None else weight)
+    return _reduced(losses, reduction)
+
+
+def _reduced(losses: Array, reduction: int) -> Array:
     return losses if not reduction else losses.mean() if reduction == 1 else losses.sum()
+
+
+@stands_for(aten.multi_margin_loss.default)
+@in_float32
+def _margin_loss(
+    x: Array, target: Array, p: int = 1, margin: float = 1, weight: Any = None, reduction: int = 1
+) -> Array:
+    """torch's decomposition has a slope where the margin is just met, and its kernel has none."""
+    rows, labels = jnp.atleast_2d(x), target.reshape(-1, 1)
+    if rows.ndim != 2 or target.ndim > 1 or len(labels) != len(rows):
+        raise RuntimeError(f"multi_margin_loss: targets {target.shape} don't fit input {x.shape}.")
+    shortfalls = jax.nn.relu(margin - jnp.take_along_axis(rows, labels, 1) + rows) ** p
+    shortfalls *= 1 if weight is None else weight.reshape(rows.shape[1])[labels]
+    losses = jnp.where(_positions(rows, 1) == labels, 0, shortfalls).mean(1)
+    return _reduced(losses.reshape(target.shape), reduction)
+
+
+@stands_for(aten.multilabel_margin_loss_forward.default)
+@in_float32
+def _multilabel_margin_loss(x: Array, target: Array, reduction: int) -> tuple[Array, Array]:
+    """A row's labels end at its first -1."""
+    if x.ndim > 2 or x.shape != target.shape:
+        raise RuntimeError(f"multilabel_margin_loss: targets {target.shape} don't fit {x.shape}.")
+    rows, labels = jnp.atleast_2d(x, target)
+    counts = (jnp.cumsum(labels < 0, 1) == 0)[..., None]
+    is_label = (counts & (labels[..., None] == jnp.arange(rows.shape[1]))).any(1)
+    shortfalls = jax.nn.relu(1 - jnp.take_along_axis(rows, labels, 1)[..., None] + rows[:, None])
+    losses = jnp.where(counts & ~is_label[:, None], shortfalls, 0).sum(1).mean(1)
+    losses = _reduced(losses.reshape(x.shape[:-1]), reduction)
+    return losses, is_label.reshape(x.shape).astype(x.dtype)
 
 
 def _times_log(log: Callable[[Any], Array], x: Any, y: Any) -> Array:
@@ -178,6 +215,13 @@ def _atan2(y: Array, x: Array) -> Array:
 @stands_for(aten.angle.default, torch.angle)
 def _angle(input: Array) -> Array:
     return _flat_at(input == 0, jnp.angle, floating(input))
+
+
+@stands_for(aten.polar.default)
+def _polar(size: Array, angle: Array) -> Array:
+    """torch differentiates it along the result's direction, which 0 doesn't have."""
+    size = with_slope_of(size, _abs(size))
+    return jax.lax.complex(size * jnp.cos(angle), size * jnp.sin(angle))
 
 
 @stands_for(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar)
@@ -218,9 +262,18 @@ def _distance(x: Array, other: Array, p: float = 2) -> Array:
 stands_for(torch.cdist)(left_to_torch)
 
 
+def _length(differences: Array, p: float) -> Array:
+    """Unlike in a norm, equal values that are the largest each get the whole gradient."""
+    length = _norm(differences, p, -1)
+    if p != jnp.inf:
+        return length
+    sizes = _abs(differences)
+    return with_slope_of(length, jnp.where(sizes == length[..., None], sizes, 0).sum(-1))
+
+
 @stands_for(aten._cdist_forward.default)
 def _distances(x: Array, y: Array, p: float, compute_mode: Any = None) -> Array:
-    return _norm(x[..., None, :] - y[..., None, :, :], p, -1)
+    return _length(x[..., None, :] - y[..., None, :, :], p)
 
 
 @stands_for(aten._euclidean_dist.default)
@@ -232,7 +285,7 @@ def _distances_by_product(x: Array, y: Array) -> Array:
 @stands_for(aten._pdist_forward.default)
 def _distances_within(x: Array, p: float = 2) -> Array:
     first, second = np.triu_indices(len(x), 1)
-    return _norm(x[first] - x[second], p, -1)
+    return _length(x[first] - x[second], p)
 
 
 @stands_for(aten.var.correction)

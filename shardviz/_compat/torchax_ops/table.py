@@ -85,6 +85,15 @@ def in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
     return widened
 
 
+@jax.custom_jvp
+def with_slope_of(value: jax.Array, other: jax.Array) -> jax.Array:
+    """`value`, differentiated as if it were `other`, which has its shape and dtype."""
+    return value
+
+
+with_slope_of.defjvp(lambda values, slopes: (with_slope_of(*values), slopes[1]))
+
+
 def axes_of(x: jax.Array, dim: Any) -> tuple[int, ...] | None:
     """To torch, an empty list means all, and a single number has a dimension 0."""
     return (tuple(dim or ()) if not isinstance(dim, int) else (dim,)) * bool(x.ndim) or None

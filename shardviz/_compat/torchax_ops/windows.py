@@ -1,5 +1,6 @@
 """Pooling, resampling and transposed convolution."""
 
+import itertools
 import math
 from functools import partial, reduce
 from typing import Any
@@ -19,6 +20,7 @@ from shardviz._compat.torchax_ops.table import (
     left_to_torch,
     stands_for,
     theirs,
+    with_slope_of,
 )
 
 Array = jax.Array
@@ -160,10 +162,13 @@ stands_for(functional.max_pool2d)(left_to_torch)
 
 @stands_for(aten.max_unpool2d.default, aten.max_unpool3d.default)
 def _unpool(x: Array, indices: Array, output_size: list[int], *_: object) -> Array:
+    """Windows that overlap may name one place twice. Both of its values then get its gradient."""
     outer = x.shape[: -len(output_size)]
     zeros = jnp.zeros((*outer, math.prod(output_size)), x.dtype)
     indices, x = (each.reshape(*outer, -1) for each in (indices, x))
-    return jnp.put_along_axis(zeros, indices, x, -1, inplace=False).reshape(*outer, *output_size)
+    places = zeros.at[(*jnp.indices(x.shape, sparse=True)[:-1], indices)]
+    result = with_slope_of(places.set(jax.lax.stop_gradient(x)), places.add(x))
+    return result.reshape(*outer, *output_size)
 
 
 @in_float32
@@ -183,3 +188,63 @@ for _op in (aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.de
     stands_for(_op)(lambda x, *args, op=_op: _smoothed(x, op, *args))
 # torchax finds the bicubic coordinates in the image's own dtype, which may be too narrow.
 stands_for(functional.interpolate)(left_to_torch)
+
+
+_LINEAR, _NEAREST, _CUBIC = range(3)
+_ZEROS, _BORDER, _REFLECTION = range(3)
+
+
+def _inside(at: Array, size: int, padding_mode: int, align_corners: bool) -> Array:
+    """Moves coordinates into the image. One that ends up on its edge has no gradient."""
+    if padding_mode == _ZEROS:
+        return at
+    if padding_mode == _REFLECTION and size > 1:
+        low, span = (0, size - 1) if align_corners else (-0.5, size)
+        offset = jnp.abs(at - low) % (2 * span)
+        at = low + jnp.minimum(offset, 2 * span - offset)
+    return jnp.where(at <= 0, 0, jnp.where(at >= size - 1, size - 1, at))
+
+
+def _cubic(distance: Array, is_near: bool, a: float = -0.75) -> Array:
+    if is_near:
+        return ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    return ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+
+
+def _taps(
+    at: Array, size: int, mode: int, padding_mode: int, align_corners: bool
+) -> list[tuple[Array, Any]]:
+    """The pixels along one dimension that a coordinate from -1 to 1 reads, and their weights."""
+    inside = partial(_inside, size=size, padding_mode=padding_mode, align_corners=align_corners)
+    at = (at + 1) * ((size - 1) / 2) if align_corners else (at + 1) * (size / 2) - 0.5
+    at = at if mode == _CUBIC else inside(at)
+    if mode == _NEAREST:
+        return [(jnp.round(at), 1)]
+    before = jnp.floor(at)
+    part = at - before
+    if mode == _LINEAR:
+        return [(before, 1 - part), (before + 1, part)]
+    distances = {-1: 1 + part, 0: part, 1: 1 - part, 2: 2 - part}
+    return [(inside(before + n), _cubic(d, n in (0, 1))) for n, d in distances.items()]
+
+
+@stands_for(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
+@in_float32
+def _grid_sample(x: Array, grid: Array, *options: Any) -> Array:
+    """torch's decomposition has a slope on the image's edge, and its kernel has none."""
+    sizes, rank = x.shape[2:], x.ndim - 2
+    if (len(grid), grid.ndim, grid.shape[-1]) != (len(x), x.ndim, rank):
+        raise RuntimeError(f"grid_sample: the grid {grid.shape} doesn't fit the input {x.shape}.")
+    if rank == 3 and options[0] == _CUBIC:
+        raise RuntimeError("grid_sample: bicubic interpolation only supports 4D input.")
+    coordinates = jnp.moveaxis(grid.astype(x.dtype), -1, 0)[::-1]
+    taps = [_taps(at, size, *options) for at, size in zip(coordinates, sizes, strict=True)]
+    read = jax.vmap(lambda image, *at: image.at[:, *at].get(mode="clip"))
+    result = jnp.zeros((), x.dtype)
+    for corner in itertools.product(*taps):
+        places, weights = zip(*corner, strict=True)
+        tests = [(at >= 0) & (at < size) for at, size in zip(places, sizes, strict=True)]
+        pixels = read(x, *(at.astype(jnp.int32) for at in places))
+        pixels = jnp.where(reduce(jnp.logical_and, tests)[:, None], pixels, 0)
+        result += pixels * (1 if options[0] == _NEAREST else math.prod(weights)[:, None])
+    return result
