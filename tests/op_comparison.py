@@ -7,7 +7,9 @@ import torch
 
 import shardviz as sv
 from shardviz._compat import jax_internals
+from shardviz._compat.torchax_tensors import wrap
 from shardviz._place.torch_tensors import array_of, jax_dtype, to_host
+from shardviz._runtime import checks
 
 _TOLERANCES = {
     torch.bfloat16: (2**-5, 2**-7),
@@ -111,3 +113,39 @@ def fault_of(function, *tensors):
     expected = on_cpu(function, tensors)
     run = on_jax(function, [tensor.requires_grad for tensor in tensors])
     return fault(run(*as_arrays(list(tensors), expected[1])), expected)
+
+
+def with_checks(function):
+    """The function with a last result, which says whether all its checks of values passed."""
+
+    def checked(*tensors):
+        with checks.collected() as made:
+            results = _several(function(*tensors))
+        passed = jnp.array([check.passed for check in made]).all()
+        return [*results, wrap(passed) if made else torch.tensor(True)]
+
+    return checked
+
+
+def is_another_tie(x, outcome, expected):
+    """Whether an op that picks values of `x` differs only in which of equal ones it took.
+
+    Its results are the values, perhaps their indices, and what `with_checks` adds.
+    """
+    (values, *indices, passed), grads = jax.tree.map(to_host, outcome)
+    if not (passed and torch.equal(values, expected[0][0])):
+        return False
+    if indices and not any(_names(x, dim, indices[0], values) for dim in range(x.ndim)):
+        return False
+    groups = x.detach().unique(return_inverse=True)[1].flatten()
+    return all(
+        not difference(array_of(groups.bincount(found.flatten())), groups.bincount(true.flatten()))
+        for found, true in zip(grads, expected[2], strict=True)
+    )
+
+
+def _names(x, dim, indices, values):
+    if indices.ndim < x.ndim:
+        indices, values = indices.unsqueeze(dim), values.unsqueeze(dim)
+    fits = all(d == dim or n == x.shape[d] for d, n in enumerate(indices.shape))
+    return fits and indices.max() < x.shape[dim] and torch.equal(x.gather(dim, indices), values)

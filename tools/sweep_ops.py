@@ -1,6 +1,8 @@
 """Compares torch's ops, compiled for JAX, with the CPU, on the samples of torch's own test suite.
 
-With a pattern as its argument, it takes only those ops. It fails on a difference that isn't listed.
+They run as in a prepared model: with 64-bit types on, and with their checks of values collected.
+With a pattern as its argument, it takes only those ops. It fails on a difference that torch's own
+devices may not have.
 """
 
 import contextlib
@@ -11,6 +13,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import shardviz  # noqa: F401  # before anything can import torchax
@@ -21,9 +24,19 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree
 
-from op_comparison import as_arrays, fault, on_cpu, on_jax
+from op_comparison import (
+    as_arrays,
+    fault,
+    fault_of,
+    float64_ops,
+    is_another_tie,
+    on_cpu,
+    on_jax,
+    with_checks,
+)
+from shardviz._compat.jax_precision import x64
 
-SAMPLES = {torch.float32: 10, torch.int64: 2, torch.bfloat16: 1}
+SAMPLES = {torch.float32: 10, torch.int64: 2, torch.bfloat16: 1, torch.float64: 1}
 EDGES = [0, 0, 0, 1, -1, 0.5, 3, -3, 6], [0, 1], [0], [100, -100, 1, 0]
 """Each sample's floats are also drawn from each of these: ties, kinks, poles and overflows."""
 LEFT_OUT = re.compile(
@@ -35,36 +48,18 @@ LEFT_OUT = re.compile(
 NEEDS_ITS_OWN_VALUES = re.compile(
     "linalg|chol|^lu|svd|solve|inverse|det|qr|searchsorted|bucket|nuc"
 )
-AT_EDGES = r".*values from \["
-KNOWN = [
-    (
-        "it takes another of several equal values, or shares their gradient otherwise",
-        rf"result: other integers|gradient{AT_EDGES}",
-        "kthvalue mode median nanmedian msort topk clamp cdist pdist embedding_bag scatter_reduce",
-    ),
-    ("an index occurs twice", "gradient", "max_unpool1d max_unpool2d max_unpool3d"),
-    (
-        "it takes the other slope at a kink",
-        f"gradient{AT_EDGES}",
-        "multi_margin_loss multilabel_margin_loss polar "
-        "grid_sample grid_sampler_2d grid_sampler_3d",
-    ),
-    ("its vectors have other signs, or its matrix isn't as it assumes", "", "svd eigh pinv"),
-    (
-        "it rounds otherwise, where that matters much",
-        f"{AT_EDGES}|.*bfloat16",
-        "layer_norm native_layer_norm batch_norm native_batch_norm scaled_dot_product_attention "
-        "i0 polygamma digamma linspace erfcx grid_sample grid_sampler_2d grid_sampler_3d",
-    ),
-    ("it rounds otherwise, beside values of 10,000", "gradient", "logcumsumexp"),
-    ("it gets values for which it isn't defined", "", "igamma zeta byte"),
-]
-"""Each reason, a pattern for the faults that it excuses, and the ops that have it."""
-
-
-def reason_for(op: str, fault: str) -> str:
-    found = (why for why, faults, ops in KNOWN if op in ops.split() and re.match(faults, fault))
-    return next(found, "")
+TIES = {"kthvalue", "mode", "msort", "topk"}
+"""torch doesn't say which of several equal values these take."""
+ROUNDING = {
+    *("digamma", "grid_sample", "grid_sampler_2d", "grid_sampler_3d", "layer_norm"),
+    *("logcumsumexp", "native_layer_norm", "polygamma", "scaled_dot_product_attention"),
+}
+"""Rounding matters much to these for some values. They must still match in float64."""
+SIGNS = {"eigh"}
+"""An eigenvector's sign depends on the LAPACK library."""
+FLOAT64_TOLERANCES = {"matrix_rank", "pinv", "pinverse"}
+"""torch itself makes their tolerance a float64 tensor."""
+WIDE = (torch.float64, torch.complex128)
 
 
 def samples_of(info: Any) -> Iterator[Any]:
@@ -82,10 +77,13 @@ def _is_usual(sample: Any) -> bool:
     return is_dense and getattr(sample.input, "ndim", 1) and not sample.kwargs.get("dropout_p")
 
 
-def faults_of(info: Any, op: Any, sample: Any) -> Iterator[str]:
+def faults_of(info: Any, op: Any, sample: Any) -> Iterator[tuple[str, str]]:
+    """Each with the reason why it is allowed, if it is."""
+    name = info.name.rpartition(".")[2]
     leaves, structure = _pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
     tensors = list(filter(torch.is_tensor, leaves))
 
+    @with_checks
     def function(*others: torch.Tensor) -> Any:
         rest = iter(others)
         own = [next(rest) if torch.is_tensor(leaf) else leaf for leaf in leaves]
@@ -99,9 +97,42 @@ def faults_of(info: Any, op: Any, sample: Any) -> Iterator[str]:
             cases.append((inputs, on_cpu(function, inputs), edges))
     run = on_jax(function, [tensor.requires_grad for tensor in tensors])
     for inputs, expected, edges in cases:
-        outcome = run(*as_arrays(inputs, expected[1]))
+        arrays = as_arrays(inputs, expected[1])
+        outcome = run(*arrays)
         if words := fault(outcome, expected, ignores_undefined=edges is not None):
-            yield f"{words}, for {sample.summary()}, with values from {edges or 'the sample'}"
+            where = f"{sample.summary()}, with values from {edges or 'the sample'}"
+            yield f"{words}, for {where}", _reason(name, function, inputs, outcome, expected)
+        is_narrow = not any(tensor.dtype in WIDE for tensor in (*inputs, *expected[0]))
+        must_stay_narrow = is_narrow and edges is None and name not in FLOAT64_TOLERANCES
+        if must_stay_narrow and (wide := float64_ops(run.trace(*arrays).jaxpr.jaxpr)):
+            yield f"float64 from {sorted(wide)}, for {sample.summary()}", ""
+
+
+def _reason(name: str, function: Any, inputs: list[Any], outcome: Any, expected: Any) -> str:
+    if name in TIES and is_another_tie(inputs[0], outcome, expected):
+        return "it takes another of several equal values"
+    if name in ROUNDING and _matches_in_float64(function, inputs):
+        return "it rounds otherwise, and matches in float64"
+    if name in SIGNS and not fault_of(partial(_unsigned, function), *inputs):
+        return "its vectors have other signs"
+    return ""
+
+
+def _matches_in_float64(function: Any, inputs: list[torch.Tensor]) -> bool:
+    wide = [tensor.double() if tensor.is_floating_point() else tensor for tensor in inputs]
+    results, weights, grads = on_cpu(function, wide)
+    outcome = on_jax(function, [tensor.requires_grad for tensor in wide])(*as_arrays(wide, weights))
+    # At a pole the CPU has 1 / sin(n * pi) ** 2, which only rounding keeps finite.
+    results, grads = (
+        [t.where(t.abs() < 1e20, torch.inf) if t.is_floating_point() else t for t in tensors]
+        for tensors in (results, grads)
+    )
+    return not fault(outcome, (results, weights, grads), ignores_undefined=True)
+
+
+def _unsigned(function: Any, *inputs: torch.Tensor) -> list[torch.Tensor]:
+    values, vectors, passed = function(*inputs)
+    return [values, vectors * vectors[..., :1, :].sign(), passed]
 
 
 def _drawn(tensor: torch.Tensor, values: list[float]) -> torch.Tensor:
@@ -117,10 +148,10 @@ def verdict_on(info: Any) -> tuple[str, str]:
             found = list(faults_of(info, op, sample))
         except Exception as error:
             verdict, found = ("raises", f"{type(error).__name__}: {error!s:.80}".split("\n")[0]), []
-        for each in found:
-            if not (reason := reason_for(info.name.rpartition(".")[2], each)):
-                return "WRONG", each
-    return ("differs as known", reason) if reason else verdict
+        for words, reason in found:
+            if not reason:
+                return "WRONG", words
+    return ("differs as devices may", reason) if reason else verdict
 
 
 def main(pattern: str = "") -> int:
@@ -129,7 +160,8 @@ def main(pattern: str = "") -> int:
     for info in op_db:
         if re.search(pattern, info.full_name) and not LEFT_OUT.search(info.name):
             torch.manual_seed(0)
-            verdict, detail = verdict_on(info)
+            with x64():
+                verdict, detail = verdict_on(info)
             counts[verdict] += 1
             if detail:
                 print(info.full_name, verdict, detail, flush=True)
