@@ -40,7 +40,7 @@ NARROW = lines("""
     torch.linspace(0, 1, 3, device=at) | torch.full((2,), np.float64(2), device=at) * b[:, :1]
     torch.full((2,), 2**40, device=at) | torch.tensor([2**40, 1], device=at) | x.new_ones(2)
     x.median() | i.median(1) | x.kthvalue(2) | torch.special.entr(x) | i.isclose(i + 1)
-    torch.corrcoef(i) | torch.triu_indices(2, 3, device=at)
+    x.to(int) | x.to(dtype=bool) | torch.corrcoef(i) | torch.triu_indices(2, 3, device=at)
     torch.tensor([1.5, 1], device=at) | torch.tensor([], device=at) | torch.tensor(1j, device=at)
 """)
 WIDE = lines("""
@@ -117,7 +117,16 @@ def test_an_elementwise_op_may_return_no_tensor():
 
 
 def test_a_loss_scale_is_not_rounded_to_float16():
-    assert not fault_of(torch.mul, torch.tensor([0.25]).half(), torch.tensor(2.0**16))
+    def scaled(x, scale):
+        return x * scale, x * 2.0**16, x * 2**16 / 2**16
+
+    assert not fault_of(scaled, torch.tensor([0.25]).half(), torch.tensor(2.0**16))
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_torchax_still_takes_a_python_type_for_a_device():
+    with default_env():
+        assert torch.ones(2, device="jax").to(int).dtype is torch.float32
 
 
 def test_torchax_still_makes_float64_of_integers():

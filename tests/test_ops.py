@@ -93,6 +93,10 @@ CASES = {
     "new_tensor": (lambda x: x[1, :2] * x.new_tensor([1, 2.5]), TIES),
     "full": (lambda x: torch.full((300,), 1.001, device=x.device) * x, NARROW),
     "arange": (lambda x: x[:3] + torch.arange(0.5, 3, device=x.device), KINKS),
+    "linspace": (
+        lambda i: i + torch.linspace(0, 2**24 + 3, 4, dtype=i.dtype, device=i.device),
+        FEW,
+    ),
     "empty": (lambda x: torch.ops.aten.empty([2], device=x.device).zero_(), KINKS.detach()),
     "complex": (torch.complex, SQUARE.detach().double(), SQUARE.detach().double()),
     "window": (lambda x: x * torch.hann_window(9, device=x.device), KINKS),

@@ -32,7 +32,7 @@ from shardviz._compat.torchax_tensors import wrap
 DType = np.dtype[Any]
 _UNTAGGED = frozenset({"floor_divide", "rsub", "special_zeta"})
 _MASKS = ("condition", "mask")
-_NUMBERS = (bool, int, float, complex)
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 class _Operand(NamedTuple):
@@ -50,6 +50,8 @@ class _Plan(NamedTuple):
 
 def promoted(func: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs, DType | None]:
     """An elementwise op's arguments in the dtype that torch computes in, and its result's dtype."""
+    if func is torch.Tensor.to:  # torchax takes the `int` in `x.to(int)` for a device
+        return [*map(_torch_dtype, args)], {k: _torch_dtype(v) for k, v in kwargs.items()}, None
     if not (is_aten(func) and _promotes(func)):
         return args, kwargs, None
     signature = tuple((key, _kind(value)) for key, value in (*enumerate(args), *kwargs.items()))
@@ -69,6 +71,10 @@ def typed(result: Any, dtype: DType | None) -> Any:
     if array.dtype == dtype and not getattr(array, "weak_type", False):
         return result
     return wrap(jax.lax.convert_element_type(array, dtype), result.requires_grad)
+
+
+def _torch_dtype(value: Any) -> Any:
+    return _NUMBERS.get(value, value) if isinstance(value, type) else value
 
 
 @cache
@@ -111,13 +117,17 @@ def _plan(op: Op, signature: tuple[tuple[int | str, Any], ...], _default: torch.
     operands = {
         k: v for k, v in signature if isinstance(v, _Operand) and k not in (*masks, *_MASKS)
     }
+    # Kernels take a single number unrounded, which a loss scale of 2**16 needs in float16.
+    has_number = any(kind in (int, float) for _, kind in signature)
+    is_scaled = result is torch.float16 and has_number and name(op) in ("mul", "div")
     casts = {}
     for key, operand in operands.items():
-        if operand.dtype is common or operand.dtype.is_complex != common.is_complex:
-            continue
-        # Kernels take a single number unrounded, which a loss scale of 2**16 needs in float16.
-        is_unrounded = not operand.has_dimensions and result in (torch.bfloat16, torch.float16)
-        casts[key] = jnp.dtype("float32") if is_unrounded else TORCH_DTYPE_TO_JAX[common]
+        is_other = operand.dtype is not common and operand.dtype.is_complex == common.is_complex
+        is_single = not operand.has_dimensions and result in (torch.bfloat16, torch.float16)
+        if is_scaled or (is_other and is_single):
+            casts[key] = jnp.dtype("float32")
+        elif is_other:
+            casts[key] = TORCH_DTYPE_TO_JAX[common]
     return _Plan(casts, TORCH_DTYPE_TO_JAX.get(result))
 
 

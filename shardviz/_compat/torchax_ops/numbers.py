@@ -77,15 +77,26 @@ def _range(
     return jnp.asarray(np.arange(*bounds).astype(dtype_for(dtype, default_float())))
 
 
-def _window(op: Any, *args: Any, **options: Any) -> Array:
+def _from_torch(op: Any, *args: Any, dtype: Any = None, **options: Any) -> Array:
+    """A constant that torch makes on the host, since JAX's formula rounds otherwise."""
+    wanted = dtype_for(dtype, default_float())
+    exact = torch.complex128 if jnp.issubdtype(wanted, jnp.complexfloating) else torch.float64
+    exact = torch.int64 if jnp.issubdtype(wanted, jnp.integer) else exact
     with plain_torch():
-        values = op(*args, **options | {"device": "cpu", "dtype": torch.float64}).numpy()
-    return jnp.asarray(values, dtype_for(options.get("dtype"), default_float()))
+        values = op(*args, **options | {"device": "cpu", "dtype": exact}).numpy()
+    return jnp.asarray(values.astype(wanted))
 
 
 for _kind in (aten.hann_window, aten.hamming_window):
     for _op in (_kind.default, _kind.periodic):
-        stands_for(_op)(partial(_window, _op))
+        stands_for(_op)(partial(_from_torch, _op))
+
+
+@stands_for(aten.linspace.default)
+def _evenly_spaced(start: Any, end: Any, steps: int, *, dtype: Any = None, **_: object) -> Array:
+    if dtype is None and complex in (type(start), type(end)):
+        dtype = torch.get_default_dtype().to_complex()
+    return _from_torch(aten.linspace.default, start, end, steps, dtype=dtype)
 
 
 def _triangle(
@@ -209,7 +220,7 @@ def _polygamma(x: Array, order: int) -> Array:
     )
     turn = jnp.where(is_reflected, x - jnp.round(x), 0.5)
     cotangent = jnp.sin(jnp.pi * (0.5 - jnp.abs(turn))) / jnp.sin(jnp.pi * turn)
-    pole = jnp.polyval((slope.coef[::-1] * np.pi ** (order + 1)).astype(x.dtype), cotangent)
+    pole = np.pi ** (order + 1) * jnp.polyval(slope.coef[::-1].astype(x.dtype), cotangent)
     return jnp.where(is_reflected, (-1) ** order * value - pole, value)
 
 

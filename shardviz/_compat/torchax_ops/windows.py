@@ -246,5 +246,5 @@ def _grid_sample(x: Array, grid: Array, *options: Any) -> Array:
         tests = [(at >= 0) & (at < size) for at, size in zip(places, sizes, strict=True)]
         pixels = read(x, *(at.astype(jnp.int32) for at in places))
         pixels = jnp.where(reduce(jnp.logical_and, tests)[:, None], pixels, 0)
-        result += pixels * (1 if options[0] == _NEAREST else math.prod(weights)[:, None])
+        result += pixels * (1 if options[0] == _NEAREST else reduce(jnp.multiply, weights)[:, None])
     return result
