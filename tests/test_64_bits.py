@@ -125,8 +125,8 @@ def test_a_loss_scale_is_not_rounded_to_float16():
 
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 def test_torchax_still_takes_a_python_type_for_a_device():
-    with default_env():
-        assert torch.ones(2, device="jax").to(int).dtype is torch.float32
+    with default_env(), pytest.raises(TypeError, match="device=type"):
+        torch.ones(2, device="jax").to(int)
 
 
 def test_torchax_still_makes_float64_of_integers():
