@@ -67,7 +67,7 @@ CASES = {
         TIES,
         torch.tensor([[0, -1, 2], [1, 1, -1], [2, 0, -1]]),
     ),
-    "clamp between equal bounds": (lambda x: (x - 3).clamp(x, x.detach()), TIES),
+    "clamp between equal bounds": (lambda x: (3 * x - 2).clamp(x, x.detach()), TIES),
     "sinc": (torch.sinc, KINKS),
     "log_ndtr": (special.log_ndtr, KINKS),
     "bce": (lambda x: f.binary_cross_entropy(x.sigmoid(), (x > 0).float()), KINKS),

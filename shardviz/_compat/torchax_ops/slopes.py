@@ -71,15 +71,20 @@ def _copysign(x: Array, sign: Any) -> Array:
 
 @stands_for(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
 def _clamp(x: Array, min: Any = None, max: Any = None) -> Array:
+    has_range = isinstance(min, jax.Array) and max is not None
     if _first_takes_ties():
-        if isinstance(min, jax.Array) and max is not None:
-            min = _held(min == max, min)
-        x = x if min is None else jnp.where((x < min) | (min != min), min, x)
-        return x if max is None else jnp.where((x > max) | (max != max), max, x)
+        return _between(x, _held(min == max, min) if has_range else min, max)
+    shared = x
     for bound, bounded in ((min, jnp.maximum), (max, jnp.minimum)):
         if bound is not None:
-            x = bounded(x if isinstance(bound, jax.Array) else _held(x == bound, x), bound)
-    return x
+            own = shared if isinstance(bound, jax.Array) else _held(shared == bound, shared)
+            shared = bounded(own, bound)
+    return jnp.where(min == max, _between(x, min, max), shared) if has_range else shared
+
+
+def _between(x: Array, low: Any, high: Any) -> Array:
+    x = x if low is None else jnp.where((x < low) | (low != low), low, x)
+    return x if high is None else jnp.where((x > high) | (high != high), high, x)
 
 
 @stands_for(aten.clamp_max.default, aten.clamp_max.Tensor)
