@@ -2,6 +2,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,6 +51,44 @@ def test_upstream_still_needs_the_import_hook():
     done = subprocess.run(python_command("import torchax"), capture_output=True, text=True)
     cause = re.compile(r"AttributeError: .*'aten\b.* has no (overload name|attribute)")
     assert cause.match(done.stderr.splitlines()[-1]), "remove _compat/torchax_import.py"
+
+
+def test_a_gpu_stays_torchs_accelerator():
+    """Or no `backward()` could run on it. Only the answer that there is a GPU is simulated."""
+    printed = run_python("""
+        import copy
+        from unittest import mock
+        import shardviz as sv, torch
+        sv.ensure_devices(2, emulate=True)
+        before = torch.accelerator.current_accelerator()
+        with mock.patch("torch.accelerator.is_available", return_value=True):
+            import torchax
+        model, x = torch.nn.Linear(4, 4), torch.ones(2, 4)
+        prepared = sv.Mesh.fsdp_mesh().prepare(copy.deepcopy(model))
+        for each in (model, prepared):
+            with torch.autocast("cpu", torch.bfloat16):
+                each(x).sum().backward()
+        torch.testing.assert_close(prepared.weight.grad.cpu(), model.weight.grad)
+        with sv.keep_sharding():
+            y = model.to("jax")(x.to("jax:0") + torch.zeros(4, device=torch.device("jax")))
+            assert isinstance(y.to(y.device).to("meta"), torchax.tensor.Tensor)
+        print(torch.accelerator.current_accelerator() == before, y.device)
+    """)
+    assert printed.splitlines()[-1] == "True privateuseone:0"
+
+
+@pytest.mark.sweep
+def test_naming_the_backend_still_displaces_the_gpu():
+    """When it doesn't, or autograd stops asking for the accelerator, torchax_device.py can go."""
+    printed = run_python("""
+        import shardviz, torch
+        torch.accelerator.is_available = lambda: False
+        import torchax
+        print(torch.accelerator.current_accelerator())
+    """)
+    assert printed.split() == ["jax"]
+    headers = Path(torch.__file__).parent.glob("include/torch/csrc/autograd/*.h")
+    assert any("opt_device_type = at::getAccelerator()" in path.read_text() for path in headers)
 
 
 def test_every_public_name_loads_and_is_documented():

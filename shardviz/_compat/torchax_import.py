@@ -64,10 +64,16 @@ def _never() -> bool:
 
 
 @contextlib.contextmanager
-def _importing(_: ModuleType) -> Iterator[None]:
+def _importing(module: ModuleType) -> Iterator[None]:
     from torch._ops import OpOverloadPacket, _OpNamespace
 
-    with _tolerate_removals(OpOverloadPacket), _tolerate_removals(_OpNamespace):
+    from shardviz._compat import torchax_device
+
+    with contextlib.ExitStack() as stack:
+        if module.__name__ == "torchax" and torchax_device.would_displace_a_gpu():
+            stack.enter_context(torchax_device.left_unnamed())
+        stack.enter_context(_tolerate_removals(OpOverloadPacket))
+        stack.enter_context(_tolerate_removals(_OpNamespace))
         yield
     _stop_posing_as_an_accelerator()
 

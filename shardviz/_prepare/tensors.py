@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from shardviz._compat import torch_disguise, torchax_state, torchax_tensors
+from shardviz._compat import torch_disguise, torchax_device, torchax_state, torchax_tensors
 from shardviz._compat.aten_ops import Args, Kwargs
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torch_subclasses import past_subclasses
@@ -24,7 +24,7 @@ IS_ONE = "_shardviz_is_one"
 IS_INNER = "_shardviz_is_inner"
 """Marks a result from which the same program computed others."""
 
-_CPU, _JAX = torch.device("cpu"), torch.device("jax:0")
+_CPU, _JAX = torch.device("cpu"), torchax_device.DEVICE
 _COMPUTED_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
 _OF_AUTOGRAD_OR_METADATA = {
     *("backward", "grad", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
@@ -106,7 +106,7 @@ class Resident(torchax_tensors.watched_class(aliases.refresh, aliases.unlink)): 
             return super().to(*args, **kwargs)
         given = (*args, kwargs.get("device"))
         place = next((v for v in given if isinstance(v, str | torch.device | torch.Tensor)), _CPU)
-        stays = place is _CPU or is_on_jax(place) or str(place).startswith("jax")
+        stays = place is _CPU or is_on_jax(place) or str(place).startswith(("jax", _JAX.type))
         stays |= str(place) == "meta" and not self.ndim  # where torch's C++ takes gradients to be
         types = (getattr(v, "dtype", v) for v in (*args, kwargs.get("dtype")))
         dtype = next((each for each in types if isinstance(each, torch.dtype)), self.dtype)

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakIdRef
 
-from shardviz._compat import aten_ops, torch_internals
+from shardviz._compat import aten_ops, torch_internals, torchax_device
 from shardviz._compat.aten_ops import Args, Kwargs
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_tensors import is_on_jax, wrap
@@ -87,7 +87,7 @@ def admitted(func: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
             "every call then has the same numbers. For new ones, leave out generator=."
         )
     if func in _DRAWS and _is_drawn_on_host(func, args, kwargs):
-        return args, {**kwargs, "device": "jax"}
+        return args, {**kwargs, "device": torchax_device.DEVICE}
     values = [
         v for a in (*args, *kwargs.values()) for v in (a if type(a) in (list, tuple) else [a])
     ]

@@ -7,7 +7,7 @@ import jax
 import torch
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from shardviz._compat import torch_internals, torchax_state
+from shardviz._compat import torch_internals, torchax_device, torchax_state
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax, wrap
 from shardviz._place.torch_tensors import array_of
@@ -66,7 +66,8 @@ class FlaxModule(torch.nn.Module):
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """Moving to "jax" changes nothing, since the variables are there already."""
         targets = [str(target).partition(":")[0] for target in (*args, *kwargs.values())]
-        if targets == ["jax"] and all(map(is_on_jax, self.parameters())):
+        is_to_jax = targets in (["jax"], [torchax_device.DEVICE.type])
+        if is_to_jax and all(map(is_on_jax, self.parameters())):
             return self
         return super().to(*args, **kwargs)
 
