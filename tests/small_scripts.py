@@ -1,5 +1,6 @@
 """A one-layer model, and a way to run a script with it both on the CPU and prepared."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -19,7 +20,12 @@ class Around(nn.Module):
 def assert_alike(script, prepare):
     """A script takes the function that prepares, and returns tensors."""
     found = [tensor.detach().cpu() for tensor in script(prepare)]
-    torch.testing.assert_close(found, list(script(lambda model: model)), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(found, list(script(lambda model, *_: model)), rtol=1e-4, atol=1e-5)
+
+
+def op_by_op(reason=""):
+    """Expects the warning that a model takes the slower way."""
+    return pytest.warns(UserWarning, match=f"runs op by op.*{reason}")
 
 
 def trained(model, x=X, before_step=lambda: None):

@@ -182,9 +182,6 @@ def test_what_cannot_work_says_so(mesh):
     model = mesh.prepare(Net())
     with pytest.raises(RuntimeError, match="no second derivatives"):
         torch.autograd.grad(model(X, Y)[0], model.layers[0].weight, create_graph=True)
-    logits = model(X)[0]
-    with pytest.raises(RuntimeError, match="view of a tensor that needs a gradient"):
-        logits[0].zero_()
     (loss := model(X, Y)[0]).backward()
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
@@ -240,36 +237,6 @@ def test_spectral_norm_inference_mode_and_a_causal_mask(mesh):
     with torch.inference_mode():
         torch.testing.assert_close(model(X, mask).cpu(), expected(X, mask), rtol=1e-4, atol=0)
     assert_same_state(model, expected)
-
-
-@pytest.mark.parametrize("as_buffer", [False, True])
-def test_what_a_compiled_call_cannot_do_is_said(mesh, as_buffer):
-    class Keeping(nn.Linear):
-        def forward(self, x, how):
-            y = super().forward(x)
-            self.kept = {"whole": y.sum(), "detached": y.sum().detach()}.get(how, self.kept)
-            return y if how or y.any() else -y
-
-    model = Keeping(8, 8)
-    (model.register_buffer if as_buffer else model.__setattr__)("kept", torch.tensor(0.0))
-    mesh.prepare(model)
-    for _ in range(2):
-        with pytest.raises(RuntimeError, match="stores kept on its module, and no gradient"):
-            model(X, "whole")
-    assert model.kept == 0
-    torch.testing.assert_close(model(X, "detached").sum().cpu(), model.kept.cpu())
-    with pytest.raises(RuntimeError, match="Keeping reads a tensor's values in Python"):
-        model(X, None)
-
-
-def test_a_hook_may_change_an_activation_but_cannot_keep_it(mesh):
-    model, expected = mesh.prepare(Net()), Net()
-    for each in (model, expected):
-        each.layers[0].register_forward_hook(lambda module, inputs, output: 2 * output)
-    torch.testing.assert_close(model(X)[0].cpu(), expected(X)[0])
-    model.other.register_forward_hook(lambda module, inputs, output: None)
-    with pytest.warns(UserWarning, match="hook of other runs only while the model is compiled"):
-        model(X)
 
 
 @pytest.mark.parametrize("compiled", [sv.Mesh.prepare, lambda _, m: sv.interop.JittableModule(m)])

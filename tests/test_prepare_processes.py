@@ -70,15 +70,16 @@ def test_weights_seeds_and_batches_that_differ(tmp_path):
     code = """
         torch.manual_seed(rank)
         model = torch.nn.Sequential(torch.nn.Linear(16, 4096), torch.nn.LayerNorm(4096))
+        with pytest.raises(ValueError, match="different random states"):
+            mesh.prepare(model)
+        torch.manual_seed(0)
         with pytest.raises(sv.ShardingError, match="values for 0.weight, 0.bias. Give"):
             mesh.prepare(model)
         assert type(model[0].weight) is torch.nn.Parameter
         torch.manual_seed(0)
         model[0].reset_parameters()
         expected = model(x := torch.randn(4, 16)).detach()
-        torch.manual_seed(rank)
-        with pytest.warns(UserWarning, match="different random states"):
-            mesh.prepare(model)
+        mesh.prepare(model)
         for own in (x + rank, x[rank:]):
             with pytest.raises(ValueError, match="different values for tensor 1 .* whole batch"):
                 model(own)

@@ -12,7 +12,7 @@ from torch.utils import _foreach_utils as utils
 
 import shardviz as sv
 from shardviz._compat import torch_disguise, xla_scatter
-from small_scripts import Around, X, assert_alike, trained
+from small_scripts import Around, X, assert_alike, op_by_op, trained
 from support import jax_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -96,13 +96,19 @@ def test_parameters_stay_the_objects_that_the_script_has(prepare):
     assert list(map(id, before)) == list(map(id, recurrent.parameters()))
 
 
-def test_a_parameter_that_has_to_be_replaced_says_so_if_the_script_has_it(prepare):
-    model, other = Around(), Around()
-    views, parameters = [model.layer.weight.T, other.layer.weight.T], [other.layer.weight]
+def test_a_parameter_that_a_view_or_a_graph_holds_still_stands_for_the_models(prepare):
+    def script(prepare):
+        model = Around()
+        parameters, earlier = list(model.parameters()), (model.layer.weight.T, model(X))
+        trained(prepare(model), X, lambda: nn.utils.clip_grad_norm_(parameters, 0.5))
+        assert len(earlier) == 2
+        return *parameters, *model.parameters()
+
+    assert_alike(script, prepare)
+    earlier = (model := Around())(X)
     prepare(model)
-    with pytest.warns(UserWarning, match=r"still uses layer\.weight"):
-        prepare(other)
-    assert len(views) == 2 * len(parameters)
+    with pytest.raises(RuntimeError, match=r"from layer\.\w+ before that moved"):
+        earlier.sum().backward()
 
 
 def test_a_distribution_inside_the_model(prepare):
@@ -115,24 +121,15 @@ def test_a_distribution_inside_the_model(prepare):
         torch.distributions.Normal(0.0, -prepare(Around())(X).abs())
 
 
-def test_what_the_program_cannot_reach_says_so(prepare):
-    steering = torch.ones(8, requires_grad=True)
-    model = prepare(Around(lambda _, x: x + steering.to(x.device)))
-    with torch.no_grad():
-        assert torch.equal(model(X), X + 1)
-    for _ in range(2):
-        with pytest.raises(RuntimeError, match="shape 8 that needs a gradient"):
-            model(X)
-    assert torch.equal(prepare(Around(lambda _, x: x + steering.detach()))(X), X + 1)
-    for write in (
-        lambda _, x: torch.zeros(8).add_(x[0]),
-        lambda _, x: X.clone().__setitem__(0, x[0]),
-    ):
-        with pytest.raises(RuntimeError, match="writes to a CPU tensor"):
-            prepare(Around(write))(X)
+def test_a_gradient_inside_the_program_says_that_it_cannot_be_seen(prepare):
     loss, logits = prepare(Around(lambda m, x: ((y := m.layer(x)).sum(), y)))(X)
     loss.retain_grad()
-    for call in (logits.retain_grad, lambda: logits.register_hook(print)):
+    for call in (
+        logits.retain_grad,
+        lambda: logits.register_hook(print),
+        lambda: torch.autograd.grad(loss, logits),
+        lambda: loss.backward(inputs=[logits]),
+    ):
         with pytest.raises(RuntimeError, match="can't see this result's gradient"):
             call()
 
@@ -174,37 +171,6 @@ def test_a_weight_that_the_forward_pass_changes(prepare, change):
         return model.layer(x)
 
     assert_alike(lambda prepare: trained(prepare(Around(forward))), prepare)
-
-
-def test_a_negative_index_into_an_embedding_gives_nan(prepare):
-    rows = prepare(nn.Embedding(8, 8))(torch.tensor([-1, 0]))
-    assert rows.isnan().all(1).tolist() == [True, False]
-
-
-def test_an_op_that_cannot_be_compiled_says_so(prepare):
-    with pytest.raises(NotImplementedError, match=r"Around uses an op .*geqrf.* outside the model"):
-        prepare(Around(lambda _, x: x.geqrf()))(X)
-
-
-def test_a_check_of_values_passes_in_a_program(prepare):
-    def forward(_, x):
-        torch._check_tensor_all(x < 100)
-        return x
-
-    assert torch.equal(prepare(Around(forward))(X), X)
-
-
-def test_a_view_with_a_gradient_can_be_written_once_it_is_alone(prepare):
-    def script(prepare):
-        weight = prepare(Around()).layer.weight
-        product = (weight @ weight).T.mul_(X)
-        return product, *torch.autograd.grad(product.sum(), weight)
-
-    assert_alike(script, prepare)
-    weight = prepare(Around()).layer.weight
-    for view in (weight.T, weight.T.T, *(weight * 2).chunk(2)):
-        with pytest.raises(RuntimeError, match="view of a tensor that needs a gradient"):
-            view.mul_(2)
 
 
 def test_averaging_copying_and_safetensors(prepare, tmp_path):
@@ -254,10 +220,90 @@ def test_a_model_may_return_torchs_named_results_and_distributions(prepare):
     assert_alike(script, prepare)
 
 
-def test_another_object_with_results_says_what_to_do(prepare):
-    def forward(_, x):
-        (holder := type("Box", (), {})()).result = x * 2
-        return holder
+def test_torch_compile_leaves_a_prepared_model_to_jax(prepare):
+    def script(prepare):
+        model = prepare(Around())
+        step = torch.compile(lambda x: model(x).square().sum(), backend="eager")
+        step(X).backward()
+        return model.layer.bias.grad, *trained(torch.compile(model, backend="eager"))
 
-    with pytest.raises(TypeError, match=r"Box, which holds its results\. Use a dict"):
-        prepare(Around(forward))(X)
+    assert_alike(script, prepare)
+
+
+@pytest.mark.parametrize("move", [lambda m: m.to("cuda"), lambda m: m.to("xla:0"), nn.Module.cuda])
+def test_a_move_to_an_accelerator_is_refused_with_its_remedy(prepare, move):
+    model = prepare(Around())
+    before = sv.layout(model)
+    with pytest.raises(RuntimeError, match="would take it off.*use_cpu=True"):
+        move(model)
+    assert not sv.diff(before, model)
+
+
+def test_a_mesh_without_a_sharder_lays_a_model_out_as_a_plan_does():
+    for model in (nn.Linear(4, 1), nn.BatchNorm1d(4), nn.Linear(64, 256)):
+        mesh = sv.Mesh({"data": 4})
+        plans = [sv.plan(model, {"data": 4}), sv.plan(model, mesh), sv.layout(mesh.prepare(model))]
+        shapes = [{name: t.shard_shape for name, t in plan.items()} for plan in plans]
+        assert shapes[0] == shapes[1] == shapes[2]
+
+
+class HostGradient(torch.autograd.Function):
+    """Makes its weight's gradient on the weight's `device`, as trl's chunked loss does."""
+
+    @staticmethod
+    def forward(ctx, h, weight):
+        ctx.save_for_backward(h, weight)
+        return (h @ weight.T).sum()
+
+    @staticmethod
+    def backward(ctx, grad):
+        h, weight = ctx.saved_tensors
+        own = torch.zeros(weight.shape, device=weight.device)
+        own += grad * h.sum(0)
+        return grad * weight.sum(0).expand_as(h), own
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_gradient_from_the_host_joins_those_on_the_mesh(prepare, is_tied):
+    def script(prepare):
+        model = Around()
+        model.head = model.layer if is_tied else nn.Linear(8, 8)
+        optimizer = torch.optim.AdamW(prepare(model).parameters(), 0.1)
+        for _ in range(2):
+            HostGradient.apply(model(X), model.head.weight).backward()
+            optimizer.step()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        assert type(model.head.weight.grad) is type(model.layer.bias.grad)
+        return *model.parameters(), model.head.weight.grad
+
+    assert_alike(script, prepare)
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize("first_scale", [2.0**10, 2.0**127])
+def test_a_fused_optimizer_with_a_grad_scaler(prepare, is_late, first_scale):
+    def script(prepare):
+        model = prepare(Around()) if is_late else Around()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.0, fused=True)
+        if not is_late:
+            prepare(model, optimizer)
+        scaler = torch.amp.GradScaler("cpu", first_scale, backoff_factor=2.0**-120)
+        for _ in range(3):
+            optimizer.zero_grad()
+            scaler.scale(model(X).square().sum() * 4).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return *model.parameters(), torch.tensor(scaler.get_scale())
+
+    assert_alike(script, prepare)
+
+
+def test_an_embedding_with_a_max_norm(prepare):
+    def script(prepare):
+        torch.manual_seed(0)
+        model = prepare(nn.Embedding(8, 8, max_norm=0.5))
+        model(torch.arange(4)).square().sum().backward()
+        return model.weight, model.weight.grad
+
+    with op_by_op():
+        assert_alike(script, prepare)

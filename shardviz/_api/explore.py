@@ -40,7 +40,7 @@ def explore(
         raise TypeError("explore takes optimizer='adam' or 'sgd'; for optax, use sv.plan.")
     if model is None and job is not None:
         raise TypeError("A job needs a model, such as sv.explore('llama-3.1-8b', job=...).")
-    sharder = mesh._own_sharder() if isinstance(mesh, Mesh) else None
+    sharder = mesh._sharder if isinstance(mesh, Mesh) else None
     chip = mesh._chip if isinstance(mesh, Mesh) and chip is None else chip
     Terms(dtype, optimizer, chip, job).checked()
     session = Session(model, sample, sharder)

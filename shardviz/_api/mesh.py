@@ -209,7 +209,7 @@ class Mesh:
         from shardviz._prepare.models import placement_on, prepare
 
         sizes = {str(axis): size for axis, size in self.jax_mesh.shape.items()}
-        sharder = self._own_sharder() or usual_sharder(blueprint(model), sizes)
+        sharder = self._sharder or usual_sharder(blueprint(model), sizes)
         placement = placement_on(self.jax_mesh, sharder, self._all_layers)
         model = prepare(model, optimizer, placement, remat, master_copy)
         return model if optimizer is None else (model, optimizer)
@@ -234,10 +234,6 @@ class Mesh:
         if override is not None:
             return checked_sharder(override)
         return default_sharder(self.jax_mesh.shape) if self._sharder is None else self._sharder
-
-    def _own_sharder(self) -> Sharder | None:
-        """None if a plan is to choose by the axes' names."""
-        return self._choose(None) if self._sharder or len(self.jax_mesh.shape) == 1 else None
 
     def _after_annotations(self, override: Sharder | None) -> Sharder:
         sharder = self._choose(override)

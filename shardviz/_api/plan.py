@@ -49,7 +49,7 @@ def plan(
         sv.plan("llama-3.1-70b", {"data": 32, "model": 8}, chip="v5e", job=sv.Training(512, 8192))
     """
     if isinstance(mesh, Mesh):
-        sharder = mesh._own_sharder() if sharder is None else sharder
+        sharder = mesh._sharder if sharder is None else sharder
         chip = mesh._chip if chip is None else chip
     sizes = sizes_of(mesh)
     if sample is not None and job is None:

@@ -148,7 +148,7 @@ def trace(
         if sharder is not None or (has_model and not (mesh._chip or is_prepared)):
             sharder = mesh._choose(sharder)
         elif is_named or is_prepared:
-            sharder = mesh._own_sharder()
+            sharder = mesh._sharder
         elif has_model:
             sharder = mesh._sharder or _as_it_lies(models[0], mesh)
         may_scale = bool(is_named or mesh._chip) and not mesh._all_layers
@@ -167,5 +167,5 @@ def _as_it_lies(model: Any, mesh: Mesh) -> Sharder:
     """The specs that a model has on the devices that are here, or else those of a plan."""
     shapes = blueprint(model)
     if not shapes.snapshot.meshes:
-        return mesh._own_sharder() or usual_sharder(shapes, sizes_of(mesh))
+        return mesh._sharder or usual_sharder(shapes, sizes_of(mesh))
     return lambda name, _: partition_spec(shapes.snapshot.by_name[name].placement.spec)

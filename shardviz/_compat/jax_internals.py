@@ -1,16 +1,17 @@
 """What JAX offers only privately, or differently from version to version."""
 
+import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
 from jax._src import config, core, xla_bridge
 from jax._src import mesh as mesh_lib
-from jax._src.interpreters import batching
+from jax._src.interpreters import batching, partial_eval
 from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 
 _THREADS_PER_DEVICE = 4
@@ -155,8 +156,38 @@ def dependents(program: Any, is_source: Sequence[bool]) -> list[bool]:
         if equation.primitive.name in ("jit", "pjit", "checkpoint", "remat2", "shard_map"):
             (inner,) = core.jaxprs_in_params(equation.params)
             made = dependents(inner, given)
-        reached.update(id(v) for v, is_made in zip(equation.outvars, made, strict=True) if is_made)
+        pairs = zip(equation.outvars, made, strict=True)
+        reached.update(id(v) for v, is_made in pairs if is_made and _has_gradient(v.aval))
     return [id(variable) in reached for variable in program.outvars]
+
+
+def _has_gradient(value: Any) -> bool:
+    return jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.numpy.inexact)
+
+
+def with_outputs(closed: Any, numbers: Iterable[int]) -> Any:
+    """A closed jaxpr with only these outputs, and all its inputs."""
+    return _pruned(closed, set(numbers), keeps_inputs=True)[0]
+
+
+def pruned(closed: Any, numbers: Iterable[int]) -> tuple[Any, list[int]]:
+    """A closed jaxpr with only these outputs, and the numbers of the inputs that it still takes."""
+    return _pruned(closed, set(numbers), keeps_inputs=False)
+
+
+def _pruned(closed: Any, numbers: set[int], keeps_inputs: bool) -> tuple[Any, list[int]]:
+    is_kept = [number in numbers for number in range(len(closed.out_avals))]
+    jaxpr, has_const, has_input = partial_eval.dce_jaxpr_consts(
+        closed.jaxpr, is_kept, instantiate=keeps_inputs
+    )
+    consts = list(itertools.compress(closed.consts, has_const))
+    return core.ClosedJaxpr(jaxpr, consts), list(itertools.compress(itertools.count(), has_input))
+
+
+def used_inputs(jaxpr: Any) -> list[bool]:
+    used = {id(variable) for equation in jaxpr.eqns for variable in equation.invars}
+    used.update(map(id, jaxpr.outvars))
+    return [id(variable) in used for variable in jaxpr.invars]
 
 
 def inner_programs(equation: Any) -> list[Any]:

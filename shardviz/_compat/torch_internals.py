@@ -1,6 +1,7 @@
 """What torch's modules and tensors keep privately."""
 
 import contextlib
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -51,6 +52,24 @@ def weak_references_dropped(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module in recurrent:
             module._init_flat_weights()
+
+
+@contextlib.contextmanager
+def weak_references_moved(
+    modules: list[torch.nn.Module], stand_ins: dict[int, torch.Tensor]
+) -> Iterator[None]:
+    """A recurrent layer would take its weights' stand-ins for new weights, and list them anew."""
+    recurrent = {m: m._flat_weight_refs for m in modules if isinstance(m, torch.nn.RNNBase)}
+    try:
+        for module, references in recurrent.items():
+            module._flat_weight_refs = [
+                weakref.ref(stand_ins[id(each())]) if each and id(each()) in stand_ins else each
+                for each in references
+            ]
+        yield
+    finally:
+        for module, references in recurrent.items():
+            module._flat_weight_refs = references
 
 
 def remove_forward_hooks(module: torch.nn.Module, kind: type) -> None:
@@ -115,12 +134,35 @@ def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
         return tensor._backward_hooks or {}
 
 
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+"""The code that runs a module's hooks around its `forward`."""
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+
+
+def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """Those of a module, and those for all modules. The last four are of backward hooks."""
+    home = torch.nn.modules.module
+    pairs = ((vars(module)[f"_{name}"], getattr(home, f"_global_{name}")) for name in _HOOKS)
+    return [table for pair in pairs for table in pair]
+
+
 def has_backward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._backward_hooks or module._backward_pre_hooks)
+    return any(hook_tables(module)[4:])
 
 
-def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
-    return module._forward_hooks, module._forward_pre_hooks
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
+def own_tables(module: torch.nn.Module) -> list[Any]:
+    """What torch keeps on every module, apart from its tensors and children."""
+    stores = ("_parameters", "_buffers", "_modules")
+    return [vars(module).get(name) for name in _MODULE_INTERNALS if name not in stores]
+
+
+def settable_stores(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """Where a tensor that is no parameter goes when it is set as an attribute."""
+    return vars(module), module._buffers
 
 
 def replace_step(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> None:
@@ -134,6 +176,23 @@ def replace_step(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> 
     if hasattr(optimizer.step, "_wrapped_by_lr_sched"):
         hooked._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
     optimizer.step = MethodType(hooked, optimizer)  # type: ignore[method-assign]
+
+
+def unfuse(optimizer: Any) -> None:
+    """Turns `fused` off, and with it the promise to GradScaler that the step unscales and skips."""
+    for group in optimizer.param_groups:
+        group.update({"fused": False} if group.get("fused") else {})
+    if not vars(optimizer).pop("_step_supports_amp_scaling", False):
+        return
+    # In the middle of a step, the scaler has already taken that promise.
+    scale, found_inf = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))
+    if found_inf is not None:
+        optimizer.grad_scale = optimizer.found_inf = None
+        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+            if found_inf:
+                parameter.grad = None
+            elif scale is not None and parameter.grad is not None:
+                parameter.grad.div_(scale)
 
 
 def wrap_clipping(norm: Callable[..., Any], scale: Callable[..., Any]) -> None:

@@ -2,6 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import cache
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -71,6 +73,16 @@ def trunc_normal_as(kind: type, replacement: Callable[..., None]) -> Iterator[No
 def past_subclasses() -> contextlib.AbstractContextManager[object]:
     """Within it, no subclass's `__torch_function__` is called. Modes still are."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+@cache
+def not_overridden(function: Any) -> Callable[..., Any]:
+    """A Python function of torch's that won't hand its arguments to their `__torch_function__`.
+
+    Under `past_subclasses`, all that it calls wouldn't either, such as a backward pass's hooks.
+    """
+    names = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
+    return FunctionType(function.__code__, function.__globals__ | names, None, function.__defaults__)
 
 
 def keeps_graph() -> bool:

@@ -24,7 +24,10 @@ else:
 
 
 LINK, HOST_COPY = "_shardviz_link", "_shardviz_host_copy"
+BASE, VIEWS = "_shardviz_base", "_shardviz_views"
 """Attributes that belong to a tensor's array, and so pass to no copy."""
+NARROWED = "_shardviz_narrowed"
+"""Marks a tensor that had 64 bits before JAX stored it in 32."""
 
 
 def _is_torchax(value: object, module: str, name: str) -> bool:
@@ -131,8 +134,34 @@ def restate(tensor: JaxTensor, array: jax.Array, geometry: torch.Tensor) -> None
 
 def added_attributes(tensor: JaxTensor) -> dict[str, Any]:
     """What others have set on a tensor, such as torch's mark of a parameter."""
-    own = ("_elem", "_env", "parent", "view_info", LINK, HOST_COPY)
+    own = ("_elem", "_env", "parent", "view_info", LINK, HOST_COPY, BASE, VIEWS)
     return {name: value for name, value in vars(tensor).items() if name not in own}
+
+
+_NOT_THE_USERS = frozenset(
+    {"_elem", "_env", "parent", "view_info", "_is_param", "_is_buffer", "_is_hf_initialized"}
+    | {LINK, HOST_COPY, BASE, VIEWS, NARROWED}
+    | {f"_shardviz_{name}" for name in ("held", "note", "is_inner", "is_one")}
+    | {"persistent", "_dynamo_static_input_type"}  # of a Buffer, and of a state in a KV cache
+)
+
+
+def users_attributes(tensors: list[Any]) -> dict[int, dict[str, Any]]:
+    """By their numbers, what a script has set on the tensors that have any such attribute."""
+    return {
+        number: {name: value for name, value in own.items() if name not in _NOT_THE_USERS}
+        for number, tensor in enumerate(tensors)
+        if not _NOT_THE_USERS.issuperset(own := getattr(tensor, "__dict__", {}))
+        and isinstance(tensor, torch.Tensor)
+    }
+
+
+def stand_in(tensor: object, array: jax.Array) -> JaxTensor:
+    """A tensor of a traced array, which passes for a parameter if `tensor` is one."""
+    traced = wrap(array)
+    if isinstance(tensor, torch.nn.Parameter):
+        vars(traced)["_is_param"] = True
+    return traced
 
 
 def view_source(view: Any) -> tuple[jax.Array, list[Any]]:

@@ -75,6 +75,8 @@ def install(
     """The tensor to stand in for a moved one. `replaced` has those moved before, by old id."""
     owned = [leaf for leaf in tensor.leaves if leaf.slots or leaf.parameter is not None]
     new = replacement((owned or tensor.leaves)[0].value, array, in_place=bool(owned))
+    if tensor.value.dtype.itemsize > array.dtype.itemsize >= 4 and not is_on_jax(tensor.value):
+        vars(new)[torchax_tensors.NARROWED] = True
     # The sharder's reason stays with the tensor, where `show` will find it.
     vars(new).pop(NOTE_ATTRIBUTE, None)
     if layout.note:

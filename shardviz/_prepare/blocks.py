@@ -10,12 +10,8 @@ import jax
 import torch
 from jax.sharding import NamedSharding, PartitionSpec
 
-from shardviz._compat import torch_internals
 from shardviz._compat.torchax_tensors import is_on_jax, wrap
 from shardviz._compat.transformers_trees import is_cache
-from shardviz._model.blocks import blocks_of
-from shardviz._prepare.surroundings import is_users
-from shardviz._records.errors import warn
 from shardviz._runtime import activation_axes, remat
 from shardviz._runtime.activation_axes import ActivationAxes
 from shardviz._runtime.modules.batch_split import BatchSplit
@@ -23,52 +19,31 @@ from shardviz._runtime.modules.batch_split import BatchSplit
 
 @contextlib.contextmanager
 def arranged(
-    model: torch.nn.Module, axes: ActivationAxes, examples: int, policy: str
-) -> Iterator[None]:
-    axes = axes._replace(batch=axes.dividing(axes.batch, examples) or ())
+    module: torch.nn.Module,
+    forward: Callable[..., Any],
+    axes: ActivationAxes,
+    blocks: list[torch.nn.Module],
+    policy: str,
+    is_part: bool,
+) -> Iterator[Callable[..., Any]]:
+    """Gives the function to trace for `forward`. A part is a submodule that is compiled alone."""
+    inner, split = list(module.modules())[1:], BatchSplit(axes.mesh, axes.batch)
     with contextlib.ExitStack() as undo:
         undo.enter_context(activation_axes.assumed(axes))
-        for name, module in list(model.named_modules())[1:]:
-            if torch_internals.has_backward_hooks(module):
-                raise RuntimeError(
-                    f"{name} has a backward hook, which can't run inside a compiled program. Use "
-                    "register_hook on a parameter or on an activation instead."
-                )
-            undo.enter_context(_noticing_observers(name, module))
-            if axes.batch:
-                undo.enter_context(module.register_forward_hook(BatchSplit(axes.mesh, axes.batch)))
-        for block in blocks_of(model) if policy != "none" else ():
-            own = vars(block).get("forward")
-            undo.callback(_put_back, block, own)
+        for each in inner if axes.batch else ():
+            undo.enter_context(each.register_forward_hook(split))
+        for block in set(blocks).intersection(inner):
+            undo.callback(_put_back, block, vars(block).get("forward"))
             vars(block)["forward"] = partial(_recomputed, block.forward, axes, policy)
-        yield
+        if any(module in block.modules() for block in blocks):
+            forward = partial(_recomputed, forward, axes, policy)
+        yield partial(_split_after, forward, split) if is_part and axes.batch else forward
 
 
-@contextlib.contextmanager
-def _noticing_observers(name: str, module: torch.nn.Module) -> Iterator[None]:
-    """A user's hook that returns nothing is there to count or keep something, and can't."""
-
-    def run(hook: Callable[..., Any], *args: Any) -> Any:
-        if (result := hook(*args)) is None:
-            warn(
-                f"A forward hook of {name} runs only while the model is compiled, on tensors that "
-                "have no values yet. To see an activation, return it from the model's forward."
-            )
-        return result
-
-    hooks = [
-        (table, key, hook)
-        for table in torch_internals.forward_hook_tables(module)
-        for key, hook in table.items()
-        if is_users(hook)
-    ]
-    try:
-        for table, key, hook in hooks:
-            table[key] = partial(run, hook)
-        yield
-    finally:
-        for table, key, hook in hooks:
-            table.update({key: hook} if key in table else {})
+def _split_after(forward: Callable[..., Any], split: BatchSplit, /, *args: Any, **kwargs: Any) -> Any:
+    output = forward(*args, **kwargs)
+    # An argument that is passed through has to stay the same object.
+    return output if any(output is each for each in args) else split.constrained(output)
 
 
 def _put_back(block: torch.nn.Module, own: object) -> None:

@@ -1,5 +1,6 @@
 """Has `clip_grad_norm_` run two programs, where torch would run two ops for each gradient."""
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -8,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from shardviz._compat import torch_internals
+from shardviz._compat import jax_precision, torch_dynamo, torch_internals
 from shardviz._compat.torch_subclasses import past_subclasses
-from shardviz._prepare.tensors import Resident
+from shardviz._prepare.tensors import Resident, gradient_of
 from shardviz._runtime.inplace import aliases
 
 
@@ -34,31 +35,36 @@ def _norm(arrays: list[jax.Array], order: float) -> jax.Array:
     return norm(jnp.stack(list(map(norm, arrays)))).astype(jnp.result_type(*arrays))
 
 
+@torch_dynamo.skipped
 def _total_norm(theirs: Callable[..., Any], tensors: Any, order: float = 2.0, *rest: Any) -> Any:
     tensors = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
     if not (_are_resident(tensors) and float(order) > 0):
         return theirs(tensors, order, *rest)
-    total = Resident.of(_norm([tensor.jax() for tensor in tensors], float(order)))
-    if rest[:1] == (True,) and not jnp.isfinite(total.jax()):
+    arrays = [tensor.jax() for tensor in tensors]
+    with jax_precision.keeping(arrays):
+        total = Resident.of(_norm(arrays, float(order)))
+    if rest[:1] == (True,) and not math.isfinite(total.item()):
         return theirs([total.cpu()], order, *rest)  # which raises
     return total
 
 
 @jax.jit
 def _clipped(arrays: list[jax.Array], most: float, total: jax.Array) -> list[jax.Array]:
-    factor = jnp.minimum(most / (total.astype(jnp.float32) + 1e-6), 1)
+    factor = jnp.minimum(most / (total.astype(jnp.promote_types(total.dtype, jnp.float32)) + 1e-6), 1)
     return [(array * factor).astype(array.dtype) for array in arrays]
 
 
+@torch_dynamo.skipped
 def _clip(theirs: Callable[..., Any], parameters: Any, most: float, total: Any, *rest: Any) -> None:
     parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
     with past_subclasses():
-        grads = [p.grad for p in parameters if p.grad is not None]
+        grads = [grad for grad in map(gradient_of, parameters) if grad is not None]
 
     if not (_are_resident(grads) and isinstance(total, Resident)):
         return theirs(parameters, most, total, *rest)
-    for grad, array in zip(
-        grads, _clipped([g.jax() for g in grads], float(most), total.jax()), strict=True
-    ):
+    arrays = [grad.jax() for grad in grads]
+    with jax_precision.keeping(arrays):
+        clipped = _clipped(arrays, float(most), total.jax())
+    for grad, array in zip(grads, clipped, strict=True):
         aliases.rebind(grad, array)
     return None

@@ -3,6 +3,7 @@
 Its loop stays on the host, so that every option of it works as on the CPU.
 """
 
+import contextlib
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -16,11 +17,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardviz._compat import transformers_generation as facts
 from shardviz._compat.aten_ops import Args, Kwargs
 from shardviz._compat.transformers_trees import decoder_part, is_cache
-from shardviz._prepare import programs
 from shardviz._prepare.padding import Tokens, rounded
+from shardviz._prepare.purity import Impure
 from shardviz._prepare.tensors import Resident
 from shardviz._runtime import activation_axes
 
+Run = Callable[..., Any]
+"""Takes a call's arguments, its keywords, and tensors whose memory it may reuse."""
 _LEAST_ROOM = 256
 _UNCACHED = "shardviz_uncached"
 """A keyword that `generate` hands to each call which runs all the tokens so far."""
@@ -76,29 +79,35 @@ def _fix(part: Any, room: int) -> None:
         ]
 
 
-def call(model: Any, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    """`run(args, kwargs, donated)`, padded to fixed sizes if `generate` has arranged for that."""
+def call(model: Any, compiled: Run, run: Run, args: Args, kwargs: Kwargs) -> Any:
+    """Runs a call, padded to fixed sizes if `generate` has arranged for that.
+
+    `compiled` raises Impure where `run` goes op by op. Python that runs then sees no padding.
+    """
     whole = next(filter(is_cache, kwargs.values()), None)
     kwargs = dict(kwargs)
     if kwargs.pop(_UNCACHED, False) and whole is None:
         tokens = Tokens(kwargs)
         count = tokens.rounded_count(facts.most_positions(model))
-        return tokens.unpadded(run(args, tokens.padded(count, count)))
-    if whole is None or not _fixed_layers(whole):
+        with contextlib.suppress(Impure):
+            return tokens.unpadded(compiled(args, tokens.padded(count, count)))
+    if whole is None or not _fixed_layers(whole) or _is_in_a_call(whole):
         return run(args, kwargs)
     growing = _growing_layers.pop(decoder_part(whole), None)
-    try:
+    if growing is None:
         return _call_on_fixed(model, run, args, kwargs, whole)
-    except programs.NEEDS_VALUES:
-        if growing is None:
-            raise
+    with contextlib.suppress(Impure):
+        return _call_on_fixed(model, compiled, args, kwargs, whole)
     decoder_part(whole).layers = growing  # the model may need the cache's length as a number
     return run(args, kwargs)
 
 
-def _call_on_fixed(
-    model: Any, run: Callable[..., Any], args: Args, kwargs: Kwargs, whole: Any
-) -> Any:
+def _is_in_a_call(whole: Any) -> bool:
+    """Whether a model that runs op by op has passed the cache on to one of its parts."""
+    return not isinstance(_fixed_layers(whole)[0].length, int)
+
+
+def _call_on_fixed(model: Any, run: Run, args: Args, kwargs: Kwargs, whole: Any) -> Any:
     from shardviz._compat.transformers_caches import is_recurrent
 
     layers = _fixed_layers(whole)

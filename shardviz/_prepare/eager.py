@@ -1,30 +1,41 @@
 """Runs one torch call on tensors that lie on a mesh, from a script that knows of no mesh."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
 
+from shardviz._compat import jax_precision, torchax_state
 from shardviz._compat.aten_ops import Args, Kwargs, tensors_in, writes_to_first
 from shardviz._compat.torch_subclasses import flatten, unflatten
 from shardviz._compat.torchax_hooks import LeftToTorch
 from shardviz._compat.torchax_tensors import is_on_jax, wrap
 from shardviz._place.torch_tensors import to_host
-from shardviz._prepare import graph
+from shardviz._prepare import graph, views
 from shardviz._runtime.crossing import jax_view_elem
 from shardviz._runtime.environment import keep_sharding, running_torch
 from shardviz._runtime.inplace import aliases
 
 Function = Callable[..., Any]
-_VIEW_WITH_GRADIENT = "it is a view of a tensor that needs a gradient"
 _MAKER = re.compile(r"new_\w+|\w+_like")
 
 
 def call(kind: Any, func: Function, args: Args, kwargs: Kwargs) -> Any:
     """`kind` is the class of the results."""
+    with jax_precision.x64(), torchax_state.random_keys(_key_from_torch()):
+        return _call(kind, func, args, kwargs)
+
+
+def _key_from_torch() -> torchax_state.Key:
+    """Drawn only if an op asks, and from torch's generator, so that its seed governs them all."""
+    return cache(partial(torchax_state.key_from, None))
+
+
+def _call(kind: Any, func: Function, args: Args, kwargs: Kwargs) -> Any:
     written = _written(func, args, kwargs)
     target = written if isinstance(written, torch.Tensor) else None
     leaves, structure = flatten((args, kwargs))
@@ -38,10 +49,10 @@ def call(kind: Any, func: Function, args: Args, kwargs: Kwargs) -> Any:
     try:
         if torch.is_grad_enabled() and _has_gradient(func) and any(map(_needs_grad, leaves)):
             return _recorded(kind, run, leaves, target)
-        with keep_sharding():
-            results, shape = flatten(run(list(map(_on_jax, leaves))))
-            given = {id(leaf.jax()) for leaf in leaves if is_on_jax(leaf)}
-            return unflatten([_kept(kind, result, given) for result in results], shape)
+        results, shape = _unrecorded(kind, run, leaves)
+        if torch.is_grad_enabled():
+            _join_views(results, leaves)
+        return unflatten(results, shape)
     except LeftToTorch:  # torchax has no lowering
         if written is None:
             return on_host(func, args, kwargs)
@@ -62,8 +73,6 @@ def on_host(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 def host_copy(tensor: Any) -> torch.Tensor:
     copy = to_host(tensor.jax())
-    if copy.dtype == torch.int32 and not jax.config.values["jax_enable_x64"]:
-        return copy.long()  # it nearly always stands for int64, which labels and indices must be
     if not (torch.is_grad_enabled() and tensor.requires_grad):
         return copy
     return graph.record(type(tensor).of, [copy], graph.cotangents, [tensor])[0]
@@ -99,21 +108,31 @@ def _kept(kind: Any, result: Any, given: set[int]) -> Any:
     return kind.adopt(result)
 
 
+def _unrecorded(kind: Any, run: Function, leaves: list[Any]) -> tuple[list[Any], Any]:
+    with keep_sharding():
+        results, shape = flatten(run(list(map(_on_jax, leaves))))
+        given = {id(leaf.jax()) for leaf in leaves if is_on_jax(leaf)}
+        return [_kept(kind, result, given) for result in results], shape
+
+
+def _join_views(results: list[Any], leaves: list[Any]) -> None:
+    for result in filter(aliases.is_view, filter(is_on_jax, results)):
+        sources = (leaf for leaf in leaves if is_on_jax(leaf) and aliases.is_view_of(result, leaf))
+        if (source := next(sources, None)) is not None and not any(result is v for v in leaves):
+            views.join(result, source)
+
+
 def _recorded(kind: Any, run: Function, leaves: list[Any], target: Any) -> Any:
     """JAX differentiates the call, since torchax can't run many of torch's own backward ops."""
     if target is not None:
-        if target.is_leaf and target.requires_grad:
-            raise RuntimeError(
-                "a leaf Variable that requires grad is being used in an in-place operation."
-            )
-        aliases.require_writable(target)
+        views.require_writable(target)
     is_written = target is not None and target.is_floating_point()
     inputs = {id(v): v for v in leaves if _needs_grad(v) or (is_written and v is target)}
     results: list[Any] = []
-    views: list[bool] = []
+    is_alias: list[bool] = []
     shape: Any = None
 
-    def pure(*arrays: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
+    def pure(*arrays: jax.Array) -> tuple[list[jax.Array], Any]:
         nonlocal shape
         with running_torch():
             own = dict(zip(inputs, map(wrap, arrays), strict=True))
@@ -121,11 +140,15 @@ def _recorded(kind: Any, run: Function, leaves: list[Any], target: Any) -> Any:
             is_returned = result is not None or not is_written
             results[:], shape = flatten(own[id(target)] if is_written else result)
             shape = shape if is_returned else None
-            views[:] = (is_on_jax(each) and aliases.is_view(each) for each in results)
+            is_alias[:] = (_is_alias(each, own.values()) for each in results)
             found = [each.jax() for each in results if is_on_jax(each)]
-        return [a for a in found if _is_float(a)], [a for a in found if not _is_float(a)]
+            pairs = zip(own.items(), arrays, strict=True)
+            writes = {key: new.jax() for (key, new), old in pairs if new.jax() is not old}
+        return [a for a in found if _is_float(a)], ([a for a in found if not _is_float(a)], writes)
 
-    floats, vjp, others = jax.vjp(pure, *map(jax_view_elem, inputs.values()), has_aux=True)
+    floats, vjp, (others, writes) = jax.vjp(
+        pure, *map(jax_view_elem, inputs.values()), has_aux=True
+    )
     shapes = [(array.shape, array.dtype) for array in floats]
 
     def pullback(grads: graph.Gradients) -> Any:
@@ -133,18 +156,38 @@ def _recorded(kind: Any, run: Function, leaves: list[Any], target: Any) -> Any:
         pairs = zip(graph.cotangents(grads), shapes, strict=True)
         return vjp([jnp.zeros(*shape) if grad is None else grad for grad, shape in pairs])
 
+    with keep_sharding():
+        for key, array in writes.items():  # besides the target, as by an embedding's max_norm
+            if is_on_jax(inputs[key]):
+                aliases.write(inputs[key], array)
     if is_written:
-        with keep_sharding():
-            aliases.write(target, floats[0])
-    outputs = [target] if is_written else list(map(kind.of, floats))
-    recorded = iter(graph.record(kind.of, outputs, pullback, [*inputs.values()]) if floats else ())
-    rest = map(kind.of, others)
-    for number, result in enumerate(results):
-        if is_on_jax(result):
-            results[number] = next(recorded if _is_float(result.jax()) else rest)
-        if views[number] and not is_written:
-            aliases.cut_off(results[number], list(filter(is_on_jax, leaves)), _VIEW_WITH_GRADIENT)
-    return None if shape is None else unflatten(results, shape)
+        graph.record(kind.of, [target], pullback, [*inputs.values()])
+        views.after_write(target)
+        return None if shape is None else unflatten([target], shape)
+
+    numbers = [n for n, result in enumerate(results) if is_on_jax(result)]
+    differentiable = [n for n in numbers if _is_float(results[n].jax())]
+    rest = [n for n in numbers if n not in differentiable]
+    for number, array in zip(differentiable + rest, floats + others, strict=True):
+        results[number] = kind.of(array)
+    if any(is_alias):
+        with torch.no_grad():
+            real, _ = _unrecorded(kind, run, leaves)
+        if len(real) == 1 and id(real[0]) in inputs:  # as `contiguous` gives its argument
+            return unflatten(real, shape)
+        for number in (n for n in numbers if is_alias[n] and aliases.is_view(real[n])):
+            results[number] = real[number].detach()
+    if differentiable:
+        outputs = [results[number] for number in differentiable]
+        recorded = graph.record(kind.of, outputs, pullback, [*inputs.values()])
+        for number, tensor in zip(differentiable, recorded, strict=True):
+            results[number] = tensor
+    _join_views(results, leaves)
+    return unflatten(results, shape)
+
+
+def _is_alias(result: Any, sources: Iterable[Any]) -> bool:
+    return is_on_jax(result) and any(result is s or aliases.is_view_of(result, s) for s in sources)
 
 
 def _is_float(array: jax.Array) -> bool:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import torch
 
+from shardviz._compat import jax_precision, torch_dynamo
 from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._place.torch_tensors import array_of, to_host
 
@@ -19,9 +20,10 @@ class _Node(torch.autograd.Function):
     def forward(
         ctx: Any, make: Any, outputs: list[torch.Tensor], pullback: Pullback, *inputs: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
-        # As a saved tensor's attribute, what the pullback holds is freed with the graph.
-        holder = torch.empty(0)
-        vars(holder)["pullback"] = pullback
+        # In a saved tensor, what the pullback holds is freed with the graph. It is on the storage
+        # since torch's activation checkpointing keeps a detached tensor.
+        holder = torch.empty(1)
+        vars(holder.untyped_storage())["pullback"] = pullback
         ctx.save_for_backward(holder)
         ctx.set_materialize_grads(False)
         ctx.make, ctx.on_jax, given = make, list(map(is_on_jax, inputs)), set(map(id, inputs))
@@ -29,6 +31,7 @@ class _Node(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @torch_dynamo.skipped
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if all(grad is None for grad in grads):  # then it may well have been freed
             return (None,) * len(ctx.needs_input_grad)
@@ -38,7 +41,8 @@ class _Node(torch.autograd.Function):
                 "through it. Use interop's transforms for those."
             )
         (holder,) = ctx.saved_tensors
-        pairs = zip(holder.pullback(grads), ctx.on_jax, strict=True)
+        with jax_precision.x64():
+            pairs = zip(holder.untyped_storage().pullback(grads), ctx.on_jax, strict=True)
         found = (g if g is None else ctx.make(g) if on_jax else to_host(g) for g, on_jax in pairs)
         return None, None, None, *found
 

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from shardviz._compat import torch_disguise, transformers_facts
 from shardviz._compat.transformers_generation import CACHE_MAKER
 from shardviz._prepare import clipping, decoding, processes, saving
-from shardviz._prepare.forward import PreparedForward
+from shardviz._prepare.forward import Preparation, PreparedForward
 from shardviz._prepare.optimizers import prepare_optimizer, serve_optimizers_of
 from shardviz._prepare.placement import Placer
 from shardviz._prepare.tensors import Resident
@@ -69,8 +69,8 @@ def prepare(
         )
     model = unwrapped(model)
     if not placement.is_absent:
+        processes.require_same_seed(mesh)
         placement.settle(model)
-        processes.warn_of_different_seeds(mesh)
     install(model, placement, remat)
     clipping.install()
     torch_disguise.install(Resident, _detached_on_host)
@@ -91,8 +91,10 @@ def install(model: torch.nn.Module, placement: Placer, remat: str) -> None:
         "save_pretrained": partial(saving.save, placement),
         CACHE_MAKER: decoding.make_cache,
     }
-    for module in dict.fromkeys([model, *inner]):
-        vars(module)["forward"] = PreparedForward(module, model, placement, remat)
+    preparation = Preparation(model, placement, remat)
+    earlier = (m for m in model.modules() if isinstance(vars(m).get("forward"), PreparedForward))
+    for module in dict.fromkeys([model, *inner, *earlier]):
+        preparation.install(module)
         for name, function in around.items():
             if hasattr(type(module), name):
                 vars(module)[name] = _Around(module, name, function)
@@ -100,4 +102,5 @@ def install(model: torch.nn.Module, placement: Placer, remat: str) -> None:
 
 def placement_of(model: torch.nn.Module) -> Placer | None:
     forwards = (vars(module).get("forward") for module in unwrapped(model).modules())
-    return next((each.placement for each in forwards if isinstance(each, PreparedForward)), None)
+    prepared = (each for each in forwards if isinstance(each, PreparedForward))
+    return next((each.preparation.placement for each in prepared), None)

@@ -12,13 +12,13 @@ import torch
 from jax.sharding import NamedSharding, PartitionSpec
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shardviz._compat import torch_internals
+from shardviz._compat import jax_precision, torch_dynamo, torch_internals
 from shardviz._compat.torch_subclasses import past_subclasses
 from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._place import arrays
 from shardviz._place.torch_tensors import array_of
-from shardviz._prepare.placement import Placer
-from shardviz._prepare.tensors import Resident
+from shardviz._prepare.placement import Followers, Placer
+from shardviz._prepare.tensors import Resident, gradient_of
 from shardviz._prepare.updates import RULES, Rule, with_master_copy
 from shardviz._read.torch_optimizers import MASTER_COPY
 from shardviz._runtime.inplace import aliases
@@ -35,6 +35,7 @@ def serve_optimizers_of(model: torch.nn.Module, placement: Placer) -> None:
     _models[model] = placement
 
 
+@torch_dynamo.skipped
 def _prepare_if_ours(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if optimizer in _steps:
         return
@@ -56,8 +57,7 @@ def prepare_optimizer(
         torch_internals.replace_step(optimizer, step)
         optimizer.register_load_state_dict_pre_hook(step.note_loaded_state)
         optimizer.register_load_state_dict_post_hook(step.take_loaded_state)
-    for group in (group for group in optimizer.param_groups if group.get("fused")):
-        group["fused"] = False  # torch's kernel is for its own devices
+    torch_internals.unfuse(optimizer)  # torch's kernels are for its own devices
     _steps[optimizer].has_master_copy |= master_copy
     _steps[optimizer].follow(model, placement)
     _steps[optimizer].place_state(optimizer)
@@ -67,21 +67,11 @@ class _Step:
     has_master_copy = False
 
     def follow(self, model: torch.nn.Module, placement: Placer) -> None:
-        self._model, self._placement = model, placement
-        self._known: dict[int, tuple[Any, NamedSharding]] = {}
+        self._placement = placement
+        self._followers = Followers(model, placement, "optimizer state")
 
     def _state_sharding(self, parameter: Any) -> NamedSharding:
-        own = parameter.jax().sharding
-        if self._known.get(id(parameter), (None,))[0] != own:
-            found = self._placement.settle(self._model)
-            named = self._placement.followers(found, "optimizer state")
-            held = (tensor for tensor in found.found if tensor.layout.name in named)
-            self._known |= {
-                id(t.value): (t.value.jax().sharding, named[t.layout.name]) for t in held
-            }
-            if self._known.get(id(parameter), (None,))[0] != own:  # it is another model's
-                self._known[id(parameter)] = own, own
-        return self._known[id(parameter)][1]
+        return self._followers.of(parameter, parameter.jax())
 
     def place_state(self, optimizer: torch.optim.Optimizer, copies: bool = False) -> None:
         for parameter, state in optimizer.state.items():
@@ -93,8 +83,9 @@ class _Step:
                     sharding = NamedSharding(self._placement.mesh, PartitionSpec())
                 is_placed = isinstance(value, Resident) and value.jax().sharding == sharding
                 if (copies or not is_placed) and (value.ndim or not parameter.ndim):
-                    array = jnp.copy(value.jax()) if is_on_jax(value) else array_of(value)
-                    state[key] = Resident.held(arrays.move(array, sharding))
+                    with jax_precision.x64():
+                        array = jnp.copy(value.jax()) if is_on_jax(value) else array_of(value)
+                        state[key] = Resident.held(arrays.move(array, sharding))
 
     def note_loaded_state(self, _: torch.optim.Optimizer, loaded: dict[str, Any]) -> None:
         """torch casts state to its parameter's dtype, which would round a master copy."""
@@ -109,12 +100,14 @@ class _Step:
             if MASTER_COPY in state:
                 self.has_master_copy = True
                 optimizer.state[parameter].update(state)
+        torch_internals.unfuse(optimizer)
         self.place_state(optimizer, copies=True)
         for state in optimizer.state.values():
             state.update(
                 {"step": state["step"].cpu().clone()} if torch.is_tensor(state.get("step")) else {}
             )
 
+    @torch_dynamo.skipped
     def __call__(self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | None) -> Any:
         rule, groups = RULES.get(type(optimizer)), optimizer.param_groups
         if rule is None or not all(map(_is_compilable, groups)):
@@ -125,7 +118,7 @@ class _Step:
             loss = None if closure is None else closure()
         with torch.no_grad(), past_subclasses():
             for group in groups:
-                stepped = [p for p in group["params"] if p.grad is not None]
+                stepped = [p for p in group["params"] if gradient_of(p) is not None]
                 for is_copied in (False, True):
                     own = with_master_copy(rule(group)) if is_copied else rule(group)
                     parameters = [p for p in stepped if self._is_copied(p) == is_copied]
@@ -133,7 +126,8 @@ class _Step:
                         optimizer.state[p] if own.slots else {} for p in parameters
                     ]
                     if parameters:
-                        self._update(own, parameters, states)
+                        with jax_precision.keeping(p.jax() for p in parameters):
+                            self._update(own, parameters, states)
         return loss
 
     def _is_copied(self, parameter: Any) -> bool:
@@ -189,8 +183,9 @@ def _program(update: Callable[..., Any], shardings: tuple[Any, ...]) -> Callable
     def step(rows: Any, grads: Any, steps: jax.Array, numbers: dict[str, float]) -> Any:
         new = []
         for number, (row, grad) in enumerate(zip(rows, grads, strict=True)):
-            wide = (x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in (grad, *row))
-            results = update(steps[number], *wide, **numbers)
+            wide = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in (grad, *row)]
+            cast = {name: jnp.asarray(value, wide[0].dtype) for name, value in numbers.items()}
+            results = update(steps[number].astype(wide[0].dtype), *wide, **cast)
             new.append(tuple(x.astype(old.dtype) for x, old in zip(results, row, strict=True)))
         return tuple(new)
 

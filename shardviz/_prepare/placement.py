@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from shardviz._compat import tpu_compiler
-from shardviz._compat.torchax_tensors import is_on_jax
+from shardviz._compat import jax_precision, tpu_compiler
+from shardviz._compat.torchax_tensors import NARROWED, is_on_jax
 from shardviz._model.inspection import Inspection, inspect
 from shardviz._place import arrays, models
 from shardviz._place.torch_tensors import array_of
 from shardviz._prepare import identities, processes
 from shardviz._prepare.tensors import HELD, Resident
 from shardviz._read.jax_arrays import read_mesh
+from shardviz._read.members import Member
 from shardviz._records.errors import ShardingError
 from shardviz._records.types import Kind
 from shardviz._runtime.activation_axes import ActivationAxes
@@ -43,13 +44,29 @@ class Placer:
     def is_absent(self) -> bool:
         return tpu_compiler.is_absent(self.mesh.devices.flat[0])
 
-    def settle(self, model: torch.nn.Module) -> Inspection:
-        """Shards the tensors that aren't on the mesh, and makes all of them residents."""
+    def is_astray(self, place: Member) -> bool:
+        """Whether `settle` has work to do on a module's tensor."""
+        if not is_on_jax(place.value):
+            return place.kind != "attribute"
+        mesh = getattr(place.value.jax().sharding, "mesh", None)
+        return mesh != self.mesh or not isinstance(place.value, Resident)
+
+    def settle(self, model: torch.nn.Module, attributes: bool = True) -> Inspection:
+        """Shards the tensors that aren't on the mesh, and makes all of them residents.
+
+        Without `attributes`, a CPU tensor that is neither a parameter nor a buffer stays there.
+        """
+        with jax_precision.x64():
+            return self._settle(model, attributes)
+
+    def _settle(self, model: torch.nn.Module, attributes: bool) -> Inspection:
         found, own = inspect(model, gradients=True), read_mesh(self.mesh)
         strays = {
             t.layout.name
             for t in found.found
-            if t.parameter is None and not (t.layout.placement.mesh == own and is_on_jax(t.value))
+            if t.parameter is None
+            and not (t.layout.placement.mesh == own and is_on_jax(t.value))
+            and (attributes or is_on_jax(t.value) or t.layout.kind != "attribute")
         }
         if strays:
             processes.require_same_weights(
@@ -62,6 +79,7 @@ class Placer:
         for leaf in (leaf for tensor in found.found for leaf in tensor.leaves):
             if is_on_jax(leaf.value):
                 setattr(Resident.adopt(leaf.value), HELD, True)
+                _widen(leaf.value)
         return found
 
     def followers(self, model: Inspection, kind: Kind) -> dict[str, NamedSharding]:
@@ -85,17 +103,50 @@ class Placer:
         for value, sharding in zip(values, batch_shardings(self.axes, values), strict=True):
             array = array_of(value) if isinstance(value, torch.Tensor) else value
             if not isinstance(array, jax.Array):
-                if problem := arrays.narrowing_problem(f"A {array.shape} input", array):
-                    raise ValueError(f"A {array.shape} input can't go to JAX: {problem}.")
                 array = put(array, sharding)
             placed.append(array)
         return placed
 
 
+def _widen(tensor: Any) -> None:
+    """Gives back the dtype that `shard_model`, or a loader, has narrowed."""
+    wide = {"int32": "int64", "uint32": "uint64", "float32": "float64"}.get(tensor.jax().dtype.name)
+    if vars(tensor).pop(NARROWED, False) and wide:
+        tensor.data = Resident.of(tensor.jax().astype(wide))
+
+
+class Followers:
+    """Where the gradients, or the optimizer's state, of a model's parameters go."""
+
+    def __init__(self, model: torch.nn.Module, placement: Placer, kind: Kind) -> None:
+        self.model, self.placement, self._kind = model, placement, kind
+        self._known: dict[int, tuple[Any, Any]] = {}
+
+    def of(self, tensor: Any, array: jax.Array) -> Any:
+        """For a tensor with this array. What is no parameter of the model is followed as it is."""
+        if not (isinstance(tensor, torch.nn.Parameter) and is_on_jax(tensor)):
+            return array.sharding
+        if not self._knows(tensor):
+            found = self.placement.settle(self.model, attributes=False)
+            named = self.placement.followers(found, self._kind)
+            held = (each for each in found.found if each.layout.name in named)
+            self._known |= {id(t.value): (_layout(t.value), named[t.layout.name]) for t in held}
+            if not self._knows(tensor):
+                self._known[id(tensor)] = _layout(tensor), array.sharding
+        return self._known[id(tensor)][1]
+
+    def _knows(self, parameter: Any) -> bool:
+        return self._known.get(id(parameter), (None,))[0] == _layout(parameter)
+
+
+def _layout(tensor: Any) -> tuple[Any, ...]:
+    return tensor.jax().sharding, tensor.jax().shape
+
+
 def put(array: Any, sharding: NamedSharding) -> jax.Array:
     if not sharding.is_fully_addressable:
         return arrays.from_host(array, sharding)
-    return jax.device_put(np.array(array, jax.dtypes.canonicalize_dtype(array.dtype)), sharding)
+    return jax.device_put(np.array(array), sharding)
 
 
 def example_count(values: Sequence[Any]) -> int:

@@ -15,7 +15,7 @@ from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._place import arrays
 from shardviz._place.torch_tensors import array_of
 from shardviz._records import words
-from shardviz._records.errors import ShardingError, warn
+from shardviz._records.errors import ShardingError
 
 _SAMPLES = 4096
 
@@ -65,11 +65,11 @@ def require_same_batch(mesh: Mesh, inputs: list[Any]) -> None:
         )
 
 
-def warn_of_different_seeds(mesh: Mesh) -> None:
+def require_same_seed(mesh: Mesh) -> None:
     if _differing(mesh, {"state": torch.get_rng_state()}):
-        warn(
+        raise ValueError(
             "The processes have different random states, so their dropout, shuffles and samples "
-            "will disagree. Give each the same torch.manual_seed."
+            "would disagree. Give each the same torch.manual_seed."
         )
 
 

@@ -1,6 +1,6 @@
-"""The programs of one kind of call: without gradients, or with them in one or two parts."""
+"""The programs of one traced call: without gradients, or with them in one or two parts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,14 +16,6 @@ from shardviz._runtime import autocast
 
 Arrays = list[jax.Array]
 Gradients = list[jax.Array | None]
-Pure = Callable[[Arrays, Any], tuple[Tree, Tree]]
-"""From the weights and the inputs in one list, and a seed, to the result and the writes."""
-NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.NonConcreteBooleanIndexError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
 
 
 @jax.tree_util.register_static
@@ -34,76 +26,70 @@ class _Argument:
     number: int
 
 
-def is_float(array: jax.Array) -> bool:
+def is_float(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.inexact)
 
 
 class Programs:
-    """`wanted` maps the number of each array that needs a gradient to that gradient's sharding."""
+    """Each takes the traced program's arguments in one list, and gives its outputs in one.
 
-    def __init__(self, pure: Pure, wanted: dict[int, Any], donated: Sequence[int]) -> None:
-        self._pure, self._wanted, self._donated = jax.jit(pure), wanted, list(donated)
+    Args:
+        traced: A closed jaxpr.
+        wanted: For the number of each argument that needs a gradient, that gradient's sharding.
+        differentiable: The numbers of the outputs through which gradients pass.
+        donated: The numbers of the arguments whose memory a call without gradients may reuse.
+    """
+
+    def __init__(
+        self, traced: Any, wanted: dict[int, Any], differentiable: list[int], donated: Sequence[int]
+    ) -> None:
+        run = jaxpr_as_fun(traced)
+
+        def forward(arrays: Arrays) -> Arrays:
+            return run(*arrays)
+
+        self._pure, self._donated = jax.jit(forward), list(donated)
+        self._wanted, self._differentiable = wanted, differentiable
         self._donating = jax.jit(self._with_donated, donate_argnums=0)
         self.with_gradients, self.forward = jax.jit(self._with_gradients), jax.jit(self._forward)
         self.backward = jax.jit(self._backward)
-        self._inner: list[bool] | None = None
-        self.expects_loss: bool | None = None
-        """Whether the first result is a loss, and so far the only one that got a gradient."""
+        # In float16, a loss's scale has to be known before the backward pass underflows.
+        is_half = autocast.dtype() is torch.float16 or any(
+            value.dtype == jnp.float16 for value in traced.in_avals
+        )
+        is_scalar = differentiable[:1] == [0] and not traced.out_avals[0].shape
+        self.expects_loss = is_scalar and not is_half
+        """Whether the first output is a loss, and so far the only one that got a gradient."""
 
-    def plain(self, arrays: Arrays, seed: Any) -> tuple[Tree, Tree]:
+    def plain(self, arrays: Arrays) -> Arrays:
         if not self._donated:
-            return self._pure(arrays, seed)
+            return self._pure(arrays)
         rest: list[Any] = list(arrays)
         for number in self._donated:
             rest[number] = None
-        return self._donating([arrays[number] for number in self._donated], rest, seed)
+        return self._donating([arrays[number] for number in self._donated], rest)
 
-    def _with_donated(self, donated: Arrays, rest: Arrays, seed: Any) -> tuple[Tree, Tree]:
-        return self._pure(_replaced(rest, self._donated, donated), seed)
+    def _with_donated(self, donated: Arrays, rest: Arrays) -> Arrays:
+        return self._pure(_replaced(rest, self._donated, donated))
 
-    def has_loss(self, arrays: Arrays, seed: Any) -> bool:
-        if self.expects_loss is None:
-            results = jax.tree.leaves(self._pure.eval_shape(arrays, seed)[0])
-            is_loss = bool(results) and is_float(results[0]) and not results[0].shape
-            # In float16, a loss's scale has to be known before the backward pass underflows.
-            is_half = autocast.dtype() is torch.float16 or any(
-                x.dtype == jnp.float16 for x in arrays
-            )
-            self.expects_loss = is_loss and not is_half
-        return self.expects_loss
+    def _vjp(self, arrays: Arrays, numbers: list[int]) -> tuple[Any, Arrays]:
+        def chosen(wanted: Arrays) -> tuple[Arrays, Arrays]:
+            outputs = self._pure(_replaced(arrays, self._wanted, wanted))
+            return [outputs[number] for number in numbers], outputs
 
-    def inner_results(self, arrays: Arrays, seed: Any) -> list[bool]:
-        """For each result, whether the program goes on to compute with it."""
-        if self._inner is None:
-            self._inner = jax_internals.reused_outputs(self._pure.trace(arrays, seed).jaxpr.jaxpr)
-        return self._inner
+        return jax.vjp(chosen, [arrays[number] for number in self._wanted], has_aux=True)[1:]
 
-    def differentiable_writes(self, arrays: Arrays, seed: Any) -> list[int]:
-        """The numbers of the arrays that are given values through which gradients would pass."""
-        traced = self._pure.trace(arrays, seed)
-        is_source = [number in self._wanted for number in range(len(arrays) + 1)]
-        reached = jax_internals.dependents(traced.jaxpr.jaxpr, is_source)
-        writes = jax.tree.unflatten(jax.tree.structure(traced.out_info), reached)[1]
-        return [number for number, is_reached in writes.items() if is_reached is True]
-
-    def _vjp(self, arrays: Arrays, seed: Any, outputs: int | None) -> tuple[Any, Tree]:
-        def floats(wanted: Arrays) -> tuple[Arrays, Tree]:
-            outcome = self._pure(_replaced(arrays, self._wanted, wanted), seed)
-            return list(filter(is_float, jax.tree.leaves(outcome[0])))[:outputs], outcome
-
-        return jax.vjp(floats, [arrays[number] for number in self._wanted], has_aux=True)[1:]
-
-    def _with_gradients(self, arrays: Arrays, seed: Any) -> tuple[Tree, Gradients]:
+    def _with_gradients(self, arrays: Arrays) -> tuple[Arrays, Gradients]:
         """One program for both passes frees each activation as soon as it can."""
-        vjp, outcome = self._vjp(arrays, seed, 1)
-        return outcome, self._pulled(vjp, [jnp.ones_like(jax.tree.leaves(outcome)[0])], [True])
+        vjp, outputs = self._vjp(arrays, [0])
+        return outputs, self._pulled(vjp, [jnp.ones_like(outputs[0])], [True])
 
-    def _forward(self, arrays: Arrays, seed: Any) -> tuple[Tree, Tree]:
-        vjp, outcome = self._vjp(arrays, seed, None)
+    def _forward(self, arrays: Arrays) -> tuple[Arrays, Tree]:
+        vjp, outputs = self._vjp(arrays, self._differentiable)
         numbers = {id(array): _Argument(number) for number, array in enumerate(arrays)}
-        shapes = [(x.shape, x.dtype) for x in jax.tree.leaves(outcome[0]) if is_float(x)]
+        shapes = [(outputs[number].shape, outputs[number].dtype) for number in self._differentiable]
         residuals = jax.tree.map(lambda x: numbers.get(id(x), x), vjp)
-        return outcome, jax.tree_util.Partial(partial(_unpack, shapes), residuals)
+        return outputs, jax.tree_util.Partial(partial(_unpack, shapes), residuals)
 
     def _backward(self, saved: Any, arrays: Arrays, grads: Gradients) -> Gradients:
         shapes, residuals = saved()
@@ -120,10 +106,13 @@ class Programs:
         program = jax.make_jaxpr(lambda grads: vjp(grads)[0])(grads)
         is_reached = jax_internals.dependents(program.jaxpr, is_given)
         found = zip(jaxpr_as_fun(program)(*grads), self._wanted.values(), is_reached, strict=True)
-        return [
-            jax.lax.with_sharding_constraint(grad, sharding) if reached else None
-            for grad, sharding, reached in found
-        ]
+        return [_placed(grad, sharding) if reached else None for grad, sharding, reached in found]
+
+
+def _placed(grad: jax.Array, sharding: Any) -> jax.Array:
+    """An array that isn't on the mesh leaves its gradient's layout to the compiler."""
+    is_on_mesh = isinstance(sharding, jax.sharding.NamedSharding)
+    return jax.lax.with_sharding_constraint(grad, sharding) if is_on_mesh else grad
 
 
 def _unpack(shapes: Any, residuals: Tree) -> tuple[Any, Tree]:

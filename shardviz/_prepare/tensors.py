@@ -5,12 +5,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 
-from shardviz._compat import torch_disguise, torchax_device, torchax_state, torchax_tensors
-from shardviz._compat.aten_ops import Args, Kwargs
-from shardviz._compat.torch_modes import plain_torch
-from shardviz._compat.torch_subclasses import past_subclasses
+from shardviz._compat import (
+    jax_precision,
+    torch_disguise,
+    torch_dynamo,
+    torchax_device,
+    torchax_state,
+    torchax_tensors,
+)
+from shardviz._compat.aten_ops import Args, Kwargs, tensors_in
+from shardviz._compat.torch_subclasses import not_overridden, past_subclasses
 from shardviz._compat.torchax_tensors import HOST_COPY, default_env, is_on_jax
 from shardviz._place.torch_tensors import array_of, to_host
 from shardviz._prepare import eager, host_copies
@@ -27,15 +34,15 @@ IS_INNER = "_shardviz_is_inner"
 _CPU, _JAX = torch.device("cpu"), torchax_device.DEVICE
 _COMPUTED_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
 _OF_AUTOGRAD_OR_METADATA = {
-    *("backward", "grad", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
+    *("register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
     *("requires_grad_", "detach_", "__set__", "__delete__", "__hash__", "__len__", "__dir__"),
     *("size", "numel", "nelement", "ndimension", "stride", "storage_offset", "element_size"),
     *("is_contiguous", "is_floating_point", "is_complex", "is_inference", "is_conj", "is_neg"),
     *("_is_view", "_has_compatible_shallow_copy_type", "result_type"),
 }
 _READ_ON_HOST = {
-    *("cpu", "cuda", "item", "equal", "allclose", "is_nonzero", "__contains__", "pin_memory"),
-    *("__float__", "__int__", "__bool__", "__index__", "__complex__", "__array__"),
+    *("cpu", "item", "equal", "allclose", "is_nonzero", "__contains__", "pin_memory"),
+    *("__float__", "__int__", "__bool__", "__index__", "__complex__"),
 }
 _aten = torch.ops.aten
 _add = jax.jit(jnp.add)
@@ -46,7 +53,8 @@ def _mended(name: str) -> Callable[..., Any]:
 
     def method(self: "Resident", *args: Any, **kwargs: Any) -> Any:
         if torchax_state.is_entered():
-            return methods.ATTRIBUTES[name](self, *args, **kwargs)  # type: ignore[operator]
+            with jax_precision.keeping([self.jax()]):
+                return methods.ATTRIBUTES[name](self, *args, **kwargs)  # type: ignore[operator]
         return eager.call(Resident, by_name, (self, *args), kwargs)
 
     def by_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -54,6 +62,14 @@ def _mended(name: str) -> Callable[..., Any]:
 
     by_name.__name__ = name
     return method
+
+
+def _refuse_to_leave(device: str) -> None:
+    raise RuntimeError(
+        f"A prepared model is on its mesh, and moving it to {device} would take it off. Leave out "
+        "the move. For transformers' Trainer, which makes it, pass use_cpu=True in the "
+        "TrainingArguments: the model still runs on the mesh. To copy one tensor, call .cpu() first."
+    )
 
 
 class Resident(torchax_tensors.watched_class(aliases.refresh, aliases.unlink)):  # type: ignore[misc]
@@ -97,7 +113,7 @@ class Resident(torchax_tensors.watched_class(aliases.refresh, aliases.unlink)): 
 
     @data.setter
     def data(self, source: torch.Tensor) -> None:
-        with keep_sharding():
+        with jax_precision.x64(), keep_sharding():
             methods.set_data(self, source)
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -105,26 +121,38 @@ class Resident(torchax_tensors.watched_class(aliases.refresh, aliases.unlink)): 
         if torchax_state.is_entered():
             return super().to(*args, **kwargs)
         given = (*args, kwargs.get("device"))
+        given = tuple(f"cuda:{v}" if type(v) is int else v for v in given)
         place = next((v for v in given if isinstance(v, str | torch.device | torch.Tensor)), _CPU)
         stays = place is _CPU or is_on_jax(place) or str(place).startswith(("jax", _JAX.type))
         stays |= str(place) == "meta" and not self.ndim  # where torch's C++ takes gradients to be
         types = (getattr(v, "dtype", v) for v in (*args, kwargs.get("dtype")))
         dtype = next((each for each in types if isinstance(each, torch.dtype)), self.dtype)
-        if not (stays or (HELD in vars(self) and str(getattr(place, "device", place)) == "cpu")):
+        device = str(getattr(place, "device", place))
+        if HELD in vars(self) and not (stays or device.startswith(("cpu", "meta"))):
+            _refuse_to_leave(device)
+        if not (stays or (HELD in vars(self) and device.startswith("cpu"))):
             return self.cpu().to(*args, **kwargs)
         if dtype != self.dtype:
             return eager.call(Resident, torch.Tensor.to, (self, dtype), {})
         return self.clone() if kwargs.get("copy") else self
 
+    def cuda(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if HELD in vars(self):
+            _refuse_to_leave("cuda")
+        return self.cpu().cuda(*args, **kwargs)
+
     def numpy(self, *, force: bool = False) -> Any:
-        with plain_torch(), torch.no_grad():
-            return array_of(eager.host_copy(self))
+        return aliases.mirrored(self, array_of(to_host(self.jax())))  # type: ignore[arg-type]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(self.numpy(), dtype, copy=copy)
 
     def tolist(self) -> Any:
-        return self.numpy().tolist()
+        return array_of(to_host(self.jax())).tolist()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Resident":
-        twin = Resident.adopt(methods.ATTRIBUTES["__deepcopy__"](self, memo))  # type: ignore[operator]
+        with jax_precision.x64():
+            twin = Resident.adopt(methods.ATTRIBUTES["__deepcopy__"](self, memo))  # type: ignore[operator]
         twin.grad = self.grad.clone() if self.is_leaf and self.grad is not None else None
         return twin
 
@@ -165,21 +193,27 @@ class Resident(torchax_tensors.watched_class(aliases.refresh, aliases.unlink)): 
     def __torch_function__(cls, func: Any, _: Any, args: Args = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         is_stored = name == "__get__" and func.__self__.__name__ not in _COMPUTED_PROPERTIES
+        if func in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+            _require_outer(name, args[1] if func is torch.autograd.grad else kwargs["inputs"])
+            return not_overridden(func)(*args, **kwargs)
+        if func is torch.ones_like and not args[0].ndim and kwargs.keys() <= {"memory_format"}:
+            return _one_like(args[0])
+        if func in (torch.detach, torch.Tensor.detach):
+            return args[0].detach()
         if name == "__iter__":
             return iter(args[0].unbind(0))
-        if name in ("retain_grad", "register_hook") and IS_INNER in vars(args[0]):
-            raise RuntimeError(
-                f"{name} can't see this result's gradient, which stays inside the compiled "
-                "program with what the model computes from it. Compute the rest outside the "
-                "model: for logits, leave out labels=. Or register a hook inside its forward."
-            )
+        if name in ("retain_grad", "register_hook"):
+            _require_outer(name, args[0])
         if name == "__set__" and func.__self__.__name__ == "grad" and type(args[1]) is torch.Tensor:
-            args = args[0], cls.held(layouts.laid_out_as(array_of(args[1]), args[0].jax()))
+            args = args[0], _beside(args[0], args[1])
+        if name == "__get__" and func.__self__.__name__ == "grad":
+            with past_subclasses():
+                return gradient_of(args[0])
         if is_stored or name in _OF_AUTOGRAD_OR_METADATA or torchax_state.is_entered():
             with past_subclasses():
                 return func(*args, **kwargs)
         if name in _READ_ON_HOST:
-            with torch.set_grad_enabled(torch.is_grad_enabled() and name in ("cpu", "cuda")):
+            with torch.set_grad_enabled(torch.is_grad_enabled() and name == "cpu"):
                 return eager.on_host(func, args, kwargs)
         return eager.call(cls, func, args, kwargs)
 
@@ -192,16 +226,49 @@ class Resident(torchax_tensors.watched_class(aliases.refresh, aliases.unlink)): 
             return torch.device("privateuseone", 0)
         if op is _aten.detach.default:
             return cls.held(args[0].jax())  # it becomes a parameter's gradient
-        if op is _aten.ones_like.default and not args[0].ndim:
-            one = cls.of(jnp.ones((), args[0].jax().dtype))
-            setattr(one, IS_ONE, one.jax())
-            return one
-        is_sum = op in (_aten.add_.Tensor, _aten.add.Tensor) and not kwargs and is_on_jax(args[1])
-        if is_sum and jax.typeof(args[0].jax()) == jax.typeof(args[1].jax()):
-            total = layouts.laid_out_as(_add(args[0].jax(), args[1].jax()), args[0].jax())
+        is_sum = op in (_aten.add_.Tensor, _aten.add.Tensor) and not kwargs
+        if is_sum and all(map(is_on_jax, args)) and _are_alike(*args):
+            with jax_precision.x64():
+                total = layouts.laid_out_as(_add(args[0].jax(), args[1].jax()), args[0].jax())
             if op is _aten.add.Tensor:
                 return cls.held(total)
             aliases.rebind(args[0], total)
             return args[0]
         with torch.no_grad():
             return eager.call(cls, op, args, kwargs or {})
+
+
+torch_dynamo.skip_methods(Resident)
+
+
+def _one_like(scalar: Any) -> Resident:
+    """The gradient with which torch begins a backward pass."""
+    with jax_precision.x64():
+        one = Resident.of(jnp.ones((), scalar.jax().dtype))
+    setattr(one, IS_ONE, one.jax())
+    return one
+
+
+def _require_outer(name: str, tensors: Any) -> None:
+    if any(IS_INNER in vars(tensor) for tensor in tensors_in(tensors)):
+        raise RuntimeError(
+            f"{name} can't see this result's gradient, which stays inside the compiled program "
+            "with what the model computes from it. Compute the rest outside the model: for "
+            "logits, leave out labels=. Or take the tensor with a forward hook."
+        )
+
+
+def gradient_of(tensor: Any) -> Any:
+    """On the mesh, though an autograd.Function may have given a CPU tensor. Past subclasses."""
+    if type(grad := tensor.grad) is torch.Tensor and is_on_jax(tensor):
+        grad = tensor.grad = _beside(tensor, grad)
+    return grad
+
+
+def _beside(tensor: Any, gradient: torch.Tensor) -> Resident:
+    with jax_precision.x64():
+        return Resident.held(layouts.laid_out_as(array_of(gradient.to_dense()), tensor.jax()))
+
+
+def _are_alike(a: Any, b: Any) -> bool:
+    return (a.jax().shape, a.jax().dtype) == (b.jax().shape, b.jax().dtype)

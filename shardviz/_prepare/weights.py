@@ -1,88 +1,117 @@
-"""A module's tensors and settings, read anew only when something in it has changed."""
+"""A module's tensors, read anew only when something in it has changed."""
 
+import contextlib
 import operator
-from collections.abc import Hashable
-from itertools import chain
-from types import MappingProxyType
+from collections.abc import Iterator
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import jax
 import torch
 
 from shardviz._compat import torch_internals
+from shardviz._compat.torchax_tensors import is_on_jax
+from shardviz._place.slots import put
 from shardviz._prepare.placement import Placer
-from shardviz._prepare.surroundings import Surroundings
-from shardviz._runtime.modules.settings import settings
-from shardviz._runtime.modules.state import LENDING, State
+from shardviz._prepare.purity import is_immutable
+from shardviz._read.members import Member
+from shardviz._runtime import weight_layouts
+from shardviz._runtime.modules.state import LENDING, State, containers
+
+_layout = operator.attrgetter("sharding", "shape", "dtype")
 
 
 class Held(NamedTuple):
-    names: list[str]
+    places: list[list[Member]]
+    """For each tensor, where the module has it."""
     tensors: list[Any]
-    shardings: list[jax.sharding.Sharding]
-    gradient_shardings: list[jax.sharding.Sharding]
-    version: int
-    """Equal for equal settings and layouts."""
+    """First those on the mesh. A CPU tensor that a script sets as an attribute stays its own."""
+    on_mesh: int
+    signature: object
+    """Equal for equal names, ties, shapes and layouts."""
+    modules: list[torch.nn.Module]
+
+    @contextlib.contextmanager
+    def replaced_by(self, stand_ins: list[torch.Tensor]) -> Iterator[None]:
+        places = list(chain.from_iterable(self.places))
+        layouts = [(place, weight_layouts.sharding_of_stack(place.value)) for place in places]
+        by_id = dict(zip(map(id, self.tensors), stand_ins, strict=True))
+        try:
+            for group, stand_in in zip(self.places, stand_ins, strict=True):
+                for place in group:
+                    put(place.slots, stand_in)
+            with (
+                weight_layouts.assumed(layouts),
+                torch_internals.weak_references_moved(self.modules, by_id),
+            ):
+                yield
+        finally:
+            _put_back(places)
+
+
+def _put_back(places: list[Member]) -> None:
+    try:
+        for place in places:
+            put(place.slots, place.value)
+    except KeyboardInterrupt:
+        _put_back(places)
+        raise
 
 
 class Weights:
     def __init__(self, module: torch.nn.Module, root: torch.nn.Module, placement: Placer) -> None:
         self._module, self._root, self._placement = module, root, placement
-        self._tables: list[dict[Any, Any]] = []
+        self._dicts: list[dict[Any, Any]] = []
         self._lists: list[list[Any]] = []
-        self.around = Surroundings(torch.nn.Module())
         self._seen: list[Any] = [None]
-        self._versions: dict[Hashable, int] = {}
-        self._held = Held([], [], [], [], 0)
+        self._layouts: list[Any] = []
+        self._held = Held([], [], 0, None, [])
 
     def current(self) -> tuple[Held, list[jax.Array]]:
-        """It runs on every call, so it only compares the module's attributes by identity."""
+        """With the arrays of those on the mesh. It runs on every call, so it compares in bulk."""
         with LENDING:
-            values = self._values()
-            if len(values) != len(self._seen) or not all(map(operator.is_, values, self._seen)):
+            if self._may_have_other_tensors():
                 self._read()
-            arrays = [tensor.jax() for tensor in self._held.tensors]
-            if [array.sharding for array in arrays] != self._held.shardings:
+            arrays = self._arrays()
+            if list(map(_layout, arrays)) != self._layouts:
                 self._read()
-                arrays = [tensor.jax() for tensor in self._held.tensors]
+                arrays = self._arrays()
             return self._held, arrays
 
-    def accept_changes(self) -> None:
-        """A counter that tracing itself advances would otherwise make every call trace."""
-        with LENDING:
-            if any(map(operator.is_not, self._values(), self._seen)):
-                self._read(self._held.version)
+    def _arrays(self) -> list[jax.Array]:
+        return [tensor.jax() for tensor in self._held.tensors[: self._held.on_mesh]]
 
     def _values(self) -> list[Any]:
-        own = chain.from_iterable(map(dict.values, self._tables))
-        return [*own, *chain(*self._lists), *self.around.values()]
+        return [*chain.from_iterable(map(dict.values, self._dicts)), *chain(*self._lists)]
 
-    def _read(self, version: int | None = None) -> None:
-        found = self._placement.settle(self._root)
-        of_gradient = self._placement.followers(found, "gradient")
-        by_tensor = {id(t.value): of_gradient.get(t.layout.name) for t in found.found}
-        params, buffers = State(self._module).split()
-        tensors: list[Any] = [*params.values(), *buffers.values()]
-        shardings = [tensor.jax().sharding for tensor in tensors]
-        names = [*params, *buffers]
-        self.around = Surroundings(self._module)
-        key = settings(self._module), self.around.state(), *names, *shardings
-        version = self._versions.setdefault(
-            key, len(self._versions) if version is None else version
-        )
-        followers = [by_tensor.get(id(t)) or own for t, own in zip(tensors, shardings, strict=True)]
-        self._held = Held(names, tensors, shardings, followers, version)
+    def _may_have_other_tensors(self) -> bool:
+        before, now = self._seen, self._values()
+        if len(now) != len(before):
+            return True
+        differs = list(map(operator.is_not, now, before))
+        if not any(differs):
+            return False
+        if not all(map(is_immutable, chain(compress(now, differs), compress(before, differs)))):
+            return True
+        self._seen = now
+        return False
 
-        tables: dict[int, Any] = {}
-        self._lists = []
-        for module in self._module.modules():
-            own: list[Any] = [vars(module), *torch_internals.module_stores(module)]
-            own += torch_internals.forward_hook_tables(module)
-            for value in map(vars(module).get, torch_internals.plain_attributes(module)):
-                if isinstance(value, list):
-                    self._lists.append(value)
-                elif not (callable(value) or isinstance(value, torch.Tensor)):
-                    own.append(value if isinstance(value, dict) else getattr(value, "__dict__", {}))
-            tables |= {id(table): table for table in own if type(table) is not MappingProxyType}
-        self._tables = list(tables.values())
+    def _read(self) -> None:
+        places = State(self._module).places()
+        if any(self._placement.is_astray(first) for first, *_ in places):
+            self._placement.settle(self._root, attributes=False)
+            places = State(self._module).places()
+        places.sort(key=lambda group: not is_on_jax(group[0].value))
+        tensors = [group[0].value for group in places]
+        self._layouts = [_layout(tensor.jax()) for tensor in tensors if is_on_jax(tensor)]
+        signature: object = [[place.name for place in group] for group in places], self._layouts
+        if signature == self._held.signature:
+            signature = self._held.signature  # the same object compares at once
+        modules = list(self._module.modules())
+        self._held = Held(places, tensors, len(self._layouts), signature, modules)
+
+        hooks = {id(table) for module in modules for table in torch_internals.own_tables(module)}
+        boxes = [box for box in containers(self._module) if id(box) not in hooks]
+        self._dicts = [box for box in boxes if isinstance(box, dict)]
+        self._lists = [box for box in boxes if isinstance(box, list)]
         self._seen = self._values()

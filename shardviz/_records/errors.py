@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Self
 
-_OURS = ("shardviz", "contextlib")
+_OURS = ("shardviz", "contextlib", "torch")
 
 
 class ShardingError(ValueError, AssertionError):

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from shardviz._compat import torchax_tensors, transformers_trees
+from shardviz._compat import jax_precision, torchax_tensors, transformers_trees
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_tensors import is_on_jax, wrap
 from shardviz._place import arrays
-from shardviz._place.torch_tensors import array_of, jax_dtype
+from shardviz._place.torch_tensors import array_of, jax_dtype, to_host
 from shardviz._records.types import Tree
 from shardviz._runtime import no_grad
 from shardviz._runtime.environment import running_torch
@@ -52,7 +52,7 @@ def results_for_torch(results: Tree) -> Tree:
 def jax_view_elem(v: Any) -> Any:
     """`jax_view` of one value that is not a container."""
     if isinstance(v, torch.Tensor):
-        return array_of(v) if is_on_jax(v) else _from_host(v)
+        return _narrowed(v.jax()) if is_on_jax(v) else _from_host(v)
     if isinstance(v, torch.dtype):
         return jax_dtype(v)
     if isinstance(v, _JaxFunction):
@@ -99,6 +99,19 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
 
 def _each(view: Callable[[Any], Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: view(value) for name, value in kwargs.items()}  # a pytree would sort them
+
+
+def _narrowed(array: jax.Array) -> jax.Array:
+    """A prepared model keeps 64 bits, which JAX would cut off here without a look at the values."""
+    is_traced = isinstance(array, jax.core.Tracer)
+    if not jax_precision.is_wide(array) or jax_precision.is_x64() or is_traced:
+        return array
+    stored, name = jax.dtypes.canonicalize_dtype(array.dtype), f"A {array.shape} tensor"
+    with jax.core.eval_context():
+        if problem := arrays.narrowing_problem(name, array_of(to_host(array))):
+            raise ValueError(f"{name} can't go to JAX: {problem}.")
+        with jax_precision.x64():
+            return array.astype(stored)
 
 
 def _from_host(tensor: torch.Tensor) -> jax.Array:

@@ -1,8 +1,10 @@
 """Gives JAX the gradients that torch code defines for itself, by a Function or by a hook."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from itertools import compress
 from typing import Any
 
@@ -21,6 +23,17 @@ from shardviz._runtime.inplace import aliases
 from shardviz._runtime.static_values import partition
 
 Arrays = Sequence[jax.Array]
+_noted: ContextVar[list[tuple[Any, list[Any]]] | None] = ContextVar("functions", default=None)
+
+
+@contextlib.contextmanager
+def noted() -> Iterator[list[tuple[Any, list[Any]]]]:
+    """For each Function that is applied within it, its `backward` and what is in its context."""
+    token = _noted.set(functions := [])  # type: ignore[var-annotated]
+    try:
+        yield functions
+    finally:
+        _noted.reset(token)
 
 
 def _with_pullback(
@@ -59,6 +72,8 @@ def apply_function(
     results = list(result) if isinstance(result, tuple) else [result]
     is_output = [_is_differentiable(r) and not context.is_constant(r) for r in results]
     saved, with_saved = partition(vars(context), is_on_jax)
+    if (functions := _noted.get()) is not None:
+        functions.append((function.backward, jax.tree.leaves(vars(context))))
 
     def pull(saved: Arrays, grads: Arrays) -> Arrays:
         restored, given = torch_internals.FunctionContext(needs), iter(grads)

@@ -7,11 +7,17 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from shardviz._compat import aten_ops, torch_autocast, torchax_hooks, transformers_facts
+from shardviz._compat import (
+    aten_ops,
+    jax_precision,
+    torch_autocast,
+    torchax_hooks,
+    transformers_facts,
+)
 from shardviz._compat.aten_ops import Args, Kwargs
 from shardviz._compat.torch_modes import SET_GRAD_ENABLED, plain_torch
 from shardviz._compat.torchax_hooks import LeftToTorch
-from shardviz._compat.torchax_tensors import is_on_jax, wrap
+from shardviz._compat.torchax_tensors import is_on_jax, store, wrap
 from shardviz._place.torch_tensors import array_of
 from shardviz._runtime import (
     attention,
@@ -27,6 +33,7 @@ from shardviz._runtime.inplace.layouts import is_traced
 
 # torchax would look for a lowering of each, which takes longer than many an op.
 _ONLY_METADATA = frozenset({torch.Tensor.size, torch.Tensor.numel, torch.Tensor.is_floating_point})
+_DETACH_IN_PLACE = (torch.detach_, torch.Tensor.detach_)
 _CASTS = (aten_ops.CAST, torch.Tensor.to)
 LOWERINGS: dict[Callable[..., Any], Callable[..., Any]] = {
     **lowerings.LOWERINGS,
@@ -38,6 +45,11 @@ LOWERINGS: dict[Callable[..., Any], Callable[..., Any]] = {
 
 
 def dispatch(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not jax_precision.is_x64() and any(map(_is_wide, args)):  # a prepared model's tensor
+        with jax_precision.x64():
+            return dispatch(func, args, kwargs)
+    if (known := host_tensors.layer_drop(func, args, kwargs)) is not None:
+        return known
     moved = host_tensors.admitted(func, args, kwargs)
     if func in recurrent.PACKING:  # the lengths must stay on the host, where they aren't traced
         moved = args, kwargs
@@ -49,6 +61,12 @@ def dispatch(func: Any, args: Args, kwargs: Kwargs) -> Any:
         if aten_ops.is_aten(func) or moved[0] is args:
             raise
     return func(*moved[0], **moved[1])
+
+
+def _is_wide(value: object) -> bool:
+    if type(value) in (list, tuple):
+        return any(map(_is_wide, value))  # type: ignore[call-overload]
+    return getattr(type(value), "keeps_aliases", False) and jax_precision.is_wide(value.jax())  # type: ignore[attr-defined]
 
 
 def _under_autocast(func: Any, args: Args, kwargs: Kwargs, narrow: torch.dtype) -> Any:
@@ -99,6 +117,11 @@ def _function(func: Any, args: Args, kwargs: Kwargs) -> Any:
         raise LeftToTorch
     if func in _ONLY_METADATA:
         raise LeftToTorch
+    if func in (torch.detach, torch.Tensor.detach) and is_on_jax(args[0]):
+        return args[0].detach()  # which stops JAX's gradient too
+    if func in _DETACH_IN_PLACE and is_on_jax(args[0]) and is_traced(args[0].jax()):
+        store(args[0], jax.lax.stop_gradient(args[0].jax()))
+        return args[0]
     if func is torch.Tensor.__getitem__ and is_on_jax(args[0]):
         return indexing.get(*args)
     if func is torch.Tensor.__getitem__ and any(map(is_on_jax, aten_ops.tensors_in(args[1]))):

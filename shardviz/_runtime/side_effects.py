@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from shardviz._compat import jax_precision
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_state import Key
 from shardviz._compat.torchax_tensors import is_on_jax
@@ -61,7 +62,8 @@ def write(target: Any, new: Any) -> None:
         vars(target).update(vars(torch_view(new)))
     elif is_on_jax(target):
         # In its old layout: one that drifted to the compiler's would make the next call compile.
-        aliases.overwrite(target, new)
+        with jax_precision.keeping([target.jax()]):
+            aliases.overwrite(target, new.astype(target.jax().dtype))
     elif isinstance(target, torch.Tensor):
         with plain_torch(), torch.no_grad():
             target.copy_(to_host(new))

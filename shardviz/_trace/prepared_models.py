@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import torch
 
+from shardviz._compat import jax_precision
+from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._model.blueprints import blueprint, described_model
 from shardviz._model.inspection import inspect
 from shardviz._plan.layouts import usual_sharder
@@ -50,7 +52,8 @@ def trace_prepared(
         or (request.mesh is None and own.is_absent and not own.all_layers),
         keeps_result=True,
     )
-    with activation_axes.assumed(placement.axes):
+    arrays = (tensor.value.jax() for tensor in found.found if is_on_jax(tensor.value))
+    with activation_axes.assumed(placement.axes), jax_precision.keeping(arrays):
         program = trace_module(model, method, request)
 
     def is_planned(gather: Gather) -> bool:

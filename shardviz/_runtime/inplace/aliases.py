@@ -6,16 +6,18 @@ array, and every other linked tensor takes its part again when it is next read.
 
 import contextlib
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardviz._compat import jax_internals, torchax_hooks, torchax_tensors
+from shardviz._compat import jax_internals, jax_precision, torchax_hooks, torchax_tensors
 from shardviz._compat.torch_internals import storage_id
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_tensors import (
@@ -40,12 +42,14 @@ class Memory:
     """Why it can't be written, if it is a copy of what torch would have shared."""
     written_under: object = None
     """The transform that `array` belongs to, and so must all that is cut from it."""
-    kin: list[Callable[[], object]] | None = None
-    """Weak references to all that torch would have shared it with. The refusal ends with them."""
+    mirrors: list["_Mirror"] = field(default_factory=list)
 
     def assign(self, array: jax.Array) -> None:
         self.array, self.version = array, self.version + 1
         self.written_under = jax_internals.current_trace()
+        for mirror in self.mirrors:
+            mirror.close()
+        self.mirrors.clear()
 
 
 @dataclass
@@ -57,7 +61,7 @@ class _DerivedMemory:
     write_back: Callable[[jax.Array, jax.Array], jax.Array]
     """From the tensor's array and the view's new one, the tensor's new array."""
     refusal: str = ""
-    kin: list[Callable[[], object]] | None = None
+    mirrors: list["_Mirror"] = field(default_factory=list)
 
     @property
     def array(self) -> jax.Array:
@@ -73,6 +77,21 @@ class _DerivedMemory:
 
     def assign(self, array: jax.Array) -> None:
         write(self.tensor, self.write_back(self.tensor.jax(), array))
+
+
+@dataclass
+class _Mirror:
+    """A NumPy array whose writes reach a window of the memory, until that is written otherwise."""
+
+    window: Window
+    buffer: bytearray
+    given: Callable[[], Any]
+    """A weak reference to the array over that buffer, which its own views keep alive."""
+    checksum: int
+
+    def close(self) -> None:
+        if (given := self.given()) is not None:
+            given.flags.writeable = False
 
 
 @dataclass
@@ -222,16 +241,6 @@ def unwritable(tensor: JaxTensor, refusal: str) -> JaxTensor:
     return tensor
 
 
-def cut_off(tensor: JaxTensor, bases: list[JaxTensor], refusal: str) -> None:
-    """For a copy that torch would have made a view of one of these."""
-    own = link_of(unwritable(tensor, refusal)).memory
-    if len(bases) != 1:
-        return
-    shared = link_of(bases[0]).memory
-    shared.kin = own.kin = shared.kin or [weakref.ref(shared)]
-    own.kin[:] = [each for each in own.kin if each() is not None] + [weakref.ref(own)]
-
-
 def become(tensor: JaxTensor, other: JaxTensor) -> None:
     """Makes `tensor` one more name for what `other` shows."""
     link = replace(link_of(other), detached=False)
@@ -241,19 +250,59 @@ def become(tensor: JaxTensor, other: JaxTensor) -> None:
 
 def refresh(tensor: JaxTensor) -> None:
     link = _links.get(tensor)
+    if link and link.memory.mirrors:
+        _take_numpys_writes(link.memory)
     if link and link.version != link.memory.version:
-        with jax_internals.under_trace(link.memory.written_under):
+        precision = jax_precision.keeping([torchax_tensors.stored(tensor)])
+        with jax_internals.under_trace(link.memory.written_under), precision:
             array = link.window.read(layouts.on_auto_axes(link.memory.array))
             array = layouts.laid_out_as(array, torchax_tensors.stored(tensor))
             torchax_tensors.store(tensor, jax.lax.stop_gradient(array) if link.detached else array)
         link.version = link.memory.version
 
 
+def mirrored(tensor: JaxTensor, values: np.ndarray) -> np.ndarray:
+    """`values`, a copy of the tensor's, as an array whose writes the tensor's next read takes."""
+    link = link_of(tensor)
+    buffer = bytearray(values.reshape(-1).view(np.uint8).data)
+    given: np.ndarray = np.ndarray(values.shape, values.dtype, buffer)
+    if link.memory.refusal or link.window.repeats_elements:
+        given.flags.writeable = False
+    else:
+        mirror = _Mirror(link.window, buffer, weakref.ref(given), zlib.crc32(buffer))
+        link.memory.mirrors.append(mirror)
+    return given
+
+
+def _take_numpys_writes(memory: Any) -> None:
+    mirrors, memory.mirrors = memory.mirrors, []
+    for mirror in mirrors:
+        if (checksum := zlib.crc32(mirror.buffer)) != mirror.checksum:
+            mirror.checksum, whole = checksum, memory.array
+            values = np.ndarray(mirror.window.shape, whole.dtype, mirror.buffer).copy()
+            with jax.core.eval_context(), jax_precision.keeping([whole]):
+                new = mirror.window.write(whole, jnp.asarray(values))
+                memory.assign(layouts.laid_out_as(new, whole))
+    memory.mirrors = [mirror for mirror in mirrors if mirror.given() is not None]
+
+
+def have_one_storage(a: JaxTensor, b: JaxTensor) -> bool:
+    """Whether each is a window on the same memory."""
+    return link_of(a).memory is link_of(b).memory
+
+
+def is_view_of(tensor: JaxTensor, source: JaxTensor) -> bool:
+    """Also if it is of another dtype."""
+    if tensor is source or not is_view(tensor):
+        return False
+    memory = _links[tensor].memory
+    is_derived = isinstance(memory, _DerivedMemory) and memory.tensor is source
+    return is_derived or have_one_storage(tensor, source)
+
+
 def require_writable(tensor: JaxTensor) -> None:
     link = link_of(tensor)
-    kin = link.memory.kin
-    refusal = "" if kin and sum(each() is not None for each in kin) == 1 else link.memory.refusal
-    refusal = refusal or "its elements share memory" * link.window.repeats_elements
+    refusal = link.memory.refusal or "its elements share memory" * link.window.repeats_elements
     if refusal:
         raise RuntimeError(
             f"Can't write to {describe(tensor)}: {refusal}. Write to the tensor that it came "
@@ -337,6 +386,11 @@ def make_lasting(tensor: JaxTensor, kind: type) -> None:
     link, tensor.__class__ = _links.pop(tensor), kind
     if link:
         _links[tensor] = link
+
+
+def known(tensor: JaxTensor) -> Link | None:
+    """Its link, if it has ever had an alias."""
+    return _links.get(tensor)
 
 
 def is_view(tensor: JaxTensor) -> bool:

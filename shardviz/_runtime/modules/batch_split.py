@@ -22,6 +22,9 @@ class BatchSplit:
     axes: tuple[str, ...]
 
     def __call__(self, _module: torch.nn.Module, _args: object, output: Any) -> Any:
+        return self.constrained(output)
+
+    def constrained(self, output: Any) -> Any:
         if type(output) is tuple:
             return tuple(map(self._constrained, output))
         return self._constrained(output)

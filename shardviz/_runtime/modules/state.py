@@ -17,7 +17,6 @@ from shardviz._place.torch_tensors import replacement
 from shardviz._read.leaves import leaves
 from shardviz._read.members import Member
 from shardviz._read.torch_tensors import identity
-from shardviz._records.errors import warn
 from shardviz._runtime import weight_layouts
 from shardviz._runtime.crossing import jax_view_elem, torch_view_elem
 from shardviz._runtime.custom_gradients import with_hooks
@@ -64,6 +63,10 @@ class State:
                 (params if is_trainable else buffers)[name] = first.value
         return params, buffers
 
+    def places(self) -> list[list[Member]]:
+        """For each tensor, all the places that hold it."""
+        return list(self._groups.values())
+
     def assign(self, tensors: Mapping[str, Any]) -> None:
         new = {}
         for name, tensor in self._checked(tensors).items():
@@ -74,15 +77,15 @@ class State:
             self._put(name, tensor)
 
     @contextlib.contextmanager
-    def substituted(self, tensors: Mapping[str, Any], runs_hooks: bool = True) -> Iterator[None]:
+    def substituted(self, tensors: Mapping[str, Any]) -> Iterator[None]:
         """Lends `tensors` to the module. What it writes goes to them, unless the block raises.
 
-        With `runs_hooks`, their gradients pass through the hooks of the module's own.
+        Their gradients pass through the hooks of the module's own.
         """
         own = {name: group[0].value for name, group in self._groups.items()}
         lent = own | self._checked(tensors)
         arrays = {name: jax_view_elem(tensor) for name, tensor in lent.items()}
-        for name, tensor in own.items() if runs_hooks else ():
+        for name, tensor in own.items():
             if (hooks := gradient_hooks(tensor)) and isinstance(arrays[name], jax.core.Tracer):
                 arrays[name] = with_hooks(arrays[name], hooks)
         restore = restorer(self._module)
@@ -108,10 +111,10 @@ class State:
                 restore()
                 raise
         if strays:
-            warn(
+            raise RuntimeError(
                 f"The call made or resized {', '.join(sorted(strays))}, which can't be kept. "
-                "Return such a tensor. If it needs no gradient, give the module a buffer of its "
-                "final shape beforehand."
+                "Return such a tensor, or use mesh.prepare, which keeps it. If it needs no "
+                "gradient, give the module a buffer of its final shape beforehand."
             )
         # An attribute that began as a parameter's alias, as spectral_norm's does, may be rebound.
         places = (p for p in after if p.name not in strays)
@@ -182,7 +185,7 @@ def _is_traced(tensor: object) -> bool:
 
 def restorer(module: torch.nn.Module) -> Callable[[], None]:
     """A function that gives a module back its present tensors, children, hooks and attributes."""
-    contents = [(box, box.copy()) for box in _containers(module)]
+    contents = [(box, box.copy()) for box in containers(module)]
 
     def restore() -> None:
         try:
@@ -196,7 +199,7 @@ def restorer(module: torch.nn.Module) -> Callable[[], None]:
     return restore
 
 
-def _containers(module: torch.nn.Module) -> list[Any]:
+def containers(module: torch.nn.Module) -> list[Any]:
     """Every list and dict in which running the module could leave a tensor."""
     found: dict[int, Any] = {}
     pending: list[Any] = [module]

@@ -1,0 +1,209 @@
+"""Indices, 64-bit values, seeds and shared memory around a prepared model are as on the CPU."""
+
+import io
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import shardviz as sv
+from small_scripts import Around, X, assert_alike, trained
+from support import llama
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+GOOD, BAD = torch.arange(8), torch.tensor([0, 1, 2, 3, 4, 5, 6, 8])
+INDEXING = {
+    "gather": lambda y, i: y.gather(1, i[:, None]),
+    "table": lambda y, i: y[i],
+    "one_hot": lambda y, i: functional.one_hot(i, 8) * y,
+    "scatter": lambda y, i: y.scatter(1, i[:, None], 0.0),
+    "embedding": lambda y, i: functional.embedding(i, y),
+    "label": lambda y, i: functional.cross_entropy(y, i),
+    "computed": lambda y, i: y[i + y.argmax() * 0],
+}
+
+
+class Indexing(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.layers = nn.ModuleList([Around(), Around()])
+        self.layers[1].forward = lambda x, i: function(self.layers[1].layer(x), i)
+        self.calls = nn.Buffer(torch.tensor(0))
+
+    def forward(self, x, index):
+        self.calls += 1
+        return self.layers[1](self.layers[0](x), index)
+
+
+@pytest.mark.parametrize("name", INDEXING)
+def test_an_index_out_of_range_raises_at_once(prepare, name):
+    function = INDEXING[name]
+    model = prepare(Indexing(function), remat="full" if name in ("table", "computed") else "none")
+    for call in (lambda: model(X, BAD), lambda: function(model.layers[0](X), BAD)):
+        with pytest.raises(IndexError):
+            call()
+    assert model.calls == 0
+    torch.testing.assert_close(model(X, GOOD).cpu(), Indexing(function)(X, GOOD))
+
+
+@pytest.mark.parametrize("token", [-1, "the vocabulary's size"])
+def test_a_bad_token_changes_no_weight(prepare, token):
+    model, ids = prepare(llama(num_hidden_layers=1)), torch.arange(32).view(8, 4)
+    ids[1, 1] = model.config.vocab_size if token != -1 else token
+    with pytest.raises(IndexError, match="index out of range in self"):
+        model(ids, labels=ids)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def counting():
+    def forward(model, x):
+        model.seen += x.numel()
+        return (x[:-1] * 50257 + x[1:]) % 1009
+
+    model = Around(forward)
+    model.seen = nn.Buffer(torch.tensor(2**31 - 2))
+    return model
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_integers_keep_64_bits(prepare, is_sharded):
+    def script(prepare):
+        model = counting()
+        if is_sharded and prepare(Around()).layer.weight.__class__ is not nn.Parameter:
+            sv.Mesh.fsdp_mesh().shard_model(model)
+        hashed = prepare(model)(torch.tensor([50000, 45000, 40000, 50000]))
+        yield from (hashed, hashed * 2**40, hashed.int(), model.seen.clone())
+        model.load_state_dict({"seen": torch.tensor(5_000_000_000)}, strict=False)
+        torch.save(model.state_dict(), file := io.BytesIO())
+        yield torch.load(io.BytesIO(file.getvalue()))["seen"]
+
+    for found, expected in zip(script(prepare), script(lambda model: model), strict=True):
+        assert (found.dtype, found.tolist()) == (expected.dtype, expected.tolist())
+
+
+def test_64_bits_are_kept_or_refused_at_interop(prepare):
+    model = prepare(counting())
+    with sv.keep_sharding():
+        model.load_state_dict({"seen": torch.tensor(5_000_000_000)}, strict=False)
+    assert (model.seen.dtype, model.seen.item()) == (torch.int64, 5_000_000_000)
+    add_one = sv.interop.jax_jit(lambda x: x + 1)
+    with pytest.raises(ValueError, match="don't fit int32"):
+        add_one(model.seen)
+    assert int(add_one(model.seen % 7).jax()) == 5_000_000_000 % 7 + 1
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.RMSprop])
+def test_float64_trains_and_is_saved_in_full(prepare, kind):
+    def script(prepare):
+        model = prepare(Around().double())
+        optimizer = kind(model.parameters(), 0.01)
+        for _ in range(3):
+            for x in (X, -X):
+                (model(x.double()).square().sum() / 3).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.7)
+            optimizer.step()
+        torch.save([model.state_dict(), optimizer.state_dict()["state"]], file := io.BytesIO())
+        return torch.load(io.BytesIO(file.getvalue()))
+
+    found, expected = script(prepare), script(lambda model: model)
+    torch.testing.assert_close(found, expected, rtol=1e-11, atol=1e-13)
+
+
+DRAWS = {
+    "multinomial": lambda p: torch.multinomial(p, 2),
+    "rand_like": torch.rand_like,
+    "dropout": functional.dropout,
+    "bernoulli": torch.bernoulli,
+    "in place": lambda p: p.detach().clone().normal_(),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_torchs_seed_governs_draws_on_a_result(prepare, name):
+    probabilities, found = prepare(Around())(X).softmax(-1), []
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed)
+        found.append([DRAWS[name](probabilities).tolist() for _ in range(2)])
+    assert found[0] == found[1] != found[2]
+    assert found[0][0] != found[0][1]
+
+
+def test_a_write_through_numpy_reaches_the_tensor(prepare):
+    def script(prepare):
+        model = prepare(Around())
+        model.layer.weight.detach().numpy()[:4] = 0
+        np.asarray(model.layer.weight.data.T[1]).fill(2)
+        bias = model.layer.bias.detach().numpy()[::2]
+        for _ in range(2):
+            bias += 1
+            yield model(X).detach()
+        (y := model(X).detach()).numpy()[0] = 7
+        yield from (y, *trained(model))
+
+    assert_alike(script, prepare)
+    model = prepare(Around())
+    before = model.layer.bias.detach().numpy()
+    trained(model)
+    with pytest.raises(ValueError, match="read-only"):
+        before[:] = 0
+
+
+def test_detaching_stops_the_gradient_however_it_is_spelled(prepare):
+    def parts(y):
+        return y * torch.detach(y) * torch.Tensor.detach(y) * (y + 1).detach_()
+
+    def script(prepare):
+        model = prepare(Around(lambda m, x: parts(m.layer(x))))
+        return torch.autograd.grad(parts(model(X)).sum(), model.layer.bias)
+
+    assert_alike(script, prepare)
+
+
+VIEWS = [
+    lambda y: y,
+    lambda y: y[1],
+    lambda y: y.T,
+    lambda y: y.T[2:4],
+    lambda y: y[:, ::2],
+    lambda y: y.view(-1)[5:30],
+    lambda y: y.contiguous().flatten(),
+    lambda y: y.diagonal(),
+]
+WRITES = [
+    lambda view, source: view.add_(source.mean(), alpha=2),
+    lambda view, source: view.__setitem__(0, source.max()),
+    lambda view, _: view.detach().mul_(1),
+    lambda view, _: view.zero_(),
+]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_writes_through_views_have_the_cpus_values_and_gradients(prepare, seed):
+    def script(prepare):
+        rng = random.Random(seed)
+        model = prepare(Around(lambda m, x: ((y := m.layer(x) + 0), y[:, 1], y.T)))
+        y, *returned = model(X)
+        base = y if seed % 2 else torch.zeros_like(y)
+        views = [view(base) for view in rng.sample(VIEWS, 3)] + returned
+        for _ in range(3):
+            rng.choice(WRITES)(rng.choice(views), model.layer.bias)
+        views[0].add_(model.layer.bias.sum())
+        loss = sum(view.sin().sum() for view in (base, *views))
+        return base, *views, *torch.autograd.grad(loss, [*model.parameters()], allow_unused=True)
+
+    assert_alike(script, prepare)
+
+
+def test_a_view_of_a_parameter_follows_it_and_cannot_be_written_with_a_gradient(prepare):
+    def script(prepare):
+        model = prepare(Around())
+        row = model.layer.weight[0]
+        with pytest.raises(RuntimeError, match="a view of a leaf Variable"):
+            row.mul_(2)
+        trained(model)
+        return [row.detach()]
+
+    assert_alike(script, prepare)
