@@ -106,6 +106,11 @@ MODULES = {
     "encoder": lambda: (nn.TransformerEncoderLayer(8, 2, 16, dropout=0), 1),
     "reflected": lambda: (nn.Sequential(nn.Conv1d(8, 8, 1), nn.ReflectionPad1d(1)), 1),
     "normed": lambda: (nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.BatchNorm1d(8)), 1),
+    "averaged": lambda: (nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8, momentum=None)), 1),
+    "instance": lambda: (
+        nn.Sequential(nn.Linear(8, 8), nn.InstanceNorm1d(8, track_running_stats=True)).eval(),
+        1,
+    ),
 }
 
 

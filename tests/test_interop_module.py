@@ -189,7 +189,7 @@ class Stateful(nn.Module):
         return 1 / 0 if fail else x
 
 
-def test_reassigned_attributes_are_kept_and_new_ones_reported():
+def test_reassigned_attributes_are_kept_and_new_ones_refused():
     model = shard(Stateful())
     wrapper = JittableModule(model)
     wrapper(X), wrapper(X)
@@ -197,7 +197,7 @@ def test_reassigned_attributes_are_kept_and_new_ones_reported():
     with pytest.raises(ZeroDivisionError):
         wrapper(X, keep=True, fail=True)
     assert_close(model.total, 2 * X.sum(0))
-    with pytest.warns(UserWarning, match=r"last, seen\.0"):
+    with pytest.raises(RuntimeError, match=r"last, seen\.0"):
         wrapper(X, keep=True)
     assert holds_no_tracer(model)
 

@@ -549,7 +549,10 @@ def test_a_hook_that_is_added_later_changes_an_activation(prepare):
     def script(prepare):
         model = prepare(Around())
         yield model(X)
-        for add in (model.layer.register_forward_hook, nn.modules.module.register_module_forward_hook):
+        for add in (
+            model.layer.register_forward_hook,
+            nn.modules.module.register_module_forward_hook,
+        ):
             with add(halve):
                 yield model(X)
             yield model(X)

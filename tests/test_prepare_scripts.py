@@ -234,7 +234,7 @@ def test_torch_compile_leaves_a_prepared_model_to_jax(prepare):
 def test_a_move_to_an_accelerator_is_refused_with_its_remedy(prepare, move):
     model = prepare(Around())
     before = sv.layout(model)
-    with pytest.raises(RuntimeError, match="would take it off.*use_cpu=True"):
+    with pytest.raises(RuntimeError, match=r"would take it off.*use_cpu=True"):
         move(model)
     assert not sv.diff(before, model)
 

@@ -56,7 +56,7 @@ def weak_references_dropped(model: torch.nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def weak_references_moved(
-    modules: list[torch.nn.Module], stand_ins: dict[int, torch.Tensor]
+    modules: list[torch.nn.Module], stand_ins: dict[int, Any]
 ) -> Iterator[None]:
     """A recurrent layer would take its weights' stand-ins for new weights, and list them anew."""
     recurrent = {m: m._flat_weight_refs for m in modules if isinstance(m, torch.nn.RNNBase)}

@@ -40,7 +40,9 @@ def arranged(
         yield partial(_split_after, forward, split) if is_part and axes.batch else forward
 
 
-def _split_after(forward: Callable[..., Any], split: BatchSplit, /, *args: Any, **kwargs: Any) -> Any:
+def _split_after(
+    forward: Callable[..., Any], split: BatchSplit, /, *args: Any, **kwargs: Any
+) -> Any:
     output = forward(*args, **kwargs)
     # An argument that is passed through has to stay the same object.
     return output if any(output is each for each in args) else split.constrained(output)

@@ -101,7 +101,7 @@ class CompiledCall:
 
 
 def passes_gradients(program: Any, sources: Any) -> list[bool]:
-    """For each output, whether it is computed differentiably from the arguments of these numbers."""
+    """For each output, whether it depends differentiably on the arguments of these numbers."""
     is_source = [number in sources for number in range(len(program.in_avals))]
     return jax_internals.dependents(program.jaxpr, is_source)
 

@@ -50,7 +50,8 @@ def _total_norm(theirs: Callable[..., Any], tensors: Any, order: float = 2.0, *r
 
 @jax.jit
 def _clipped(arrays: list[jax.Array], most: float, total: jax.Array) -> list[jax.Array]:
-    factor = jnp.minimum(most / (total.astype(jnp.promote_types(total.dtype, jnp.float32)) + 1e-6), 1)
+    wide = total.astype(jnp.promote_types(total.dtype, jnp.float32))
+    factor = jnp.minimum(most / (wide + 1e-6), 1)
     return [(array * factor).astype(array.dtype) for array in arrays]
 
 

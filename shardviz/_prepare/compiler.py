@@ -42,8 +42,8 @@ class Call:
             on_host = list(map(_type_of, held.tensors[held.on_mesh :]))
         spent = set(map(id, donated))
         self.donated = [n for n, t in enumerate(self.tensors) if id(t) in spent] if spent else []
-        self.key = self.arguments, self.attributes, held.signature, on_host, self.wanted
-        self.key += (self.donated,)  # type: ignore[assignment]
+        shapes = self.arguments, self.attributes, held.signature, on_host
+        self.key = *shapes, self.wanted, self.donated
 
 
 class Compiler:
@@ -56,7 +56,11 @@ class Compiler:
     """
 
     def __init__(
-        self, module: torch.nn.Module, gradients: Followers, arranged: Callable[..., Any], credit: int
+        self,
+        module: torch.nn.Module,
+        gradients: Followers,
+        arranged: Callable[..., Any],
+        credit: int,
     ) -> None:
         self._module, self._gradients, self._arranged = module, gradients, arranged
         self._placement: Placer = gradients.placement

@@ -86,7 +86,7 @@ class PreparedForward:
                 return run(*args, **kwargs)
         placing.require_present(self.preparation.placement.mesh, "run the model")
         kwargs = self._without_needless_cache(args, kwargs, torch.is_grad_enabled())
-        if type(count := kwargs.get("num_items_in_batch")) in (int, float):
+        if isinstance(count := kwargs.get("num_items_in_batch"), int | float):
             kwargs["num_items_in_batch"] = torch.tensor(float(count))  # it changes every step
         return decoding.call(self.__self__, self._compiled, self._compiled_or_not, args, kwargs)
 
@@ -155,7 +155,9 @@ class PreparedForward:
         is_decoding = _has_cache(args, kwargs) and not torch.is_grad_enabled()
         return keeping_its_cache(self.__self__) if is_decoding else contextlib.nullcontext()
 
-    def _without_needless_cache(self, args: Args, kwargs: Kwargs, has_gradients: bool) -> Kwargs:
+    def _without_needless_cache(
+        self, args: Args, kwargs: dict[str, Any], has_gradients: bool
+    ) -> dict[str, Any]:
         is_training = self.preparation.remat != "none" or kwargs.get("labels") is not None
         if has_gradients and is_training and not _has_cache(args, kwargs) and self._takes_use_cache:
             return {**kwargs, "use_cache": bool(kwargs.get("use_cache"))}

@@ -49,7 +49,7 @@ class _Node(torch.autograd.Function):
 
 def record(
     make: Callable[[jax.Array], torch.Tensor],
-    outputs: list[torch.Tensor],
+    outputs: Sequence[torch.Tensor],
     pullback: Pullback,
     inputs: Sequence[torch.Tensor],
 ) -> tuple[torch.Tensor, ...]:

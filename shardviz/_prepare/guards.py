@@ -154,7 +154,7 @@ class Guards:
     ) -> None:
         slots = [(space, name) for space in namespaces for name in space.used]
         slots = [(space, name) for space, name in slots if not is_input(space.values.get(name))]
-        self._getters = [space.values.get for space, _ in slots]
+        self._getters: list[Any] = [space.values.get for space, _ in slots]
         self._keys = [name for _, name in slots]
         self._objects = [s.owner for s in namespaces if s.is_strict and s.is_searched]
         self._arrays = [each.owner for each in contents if each.is_array]
@@ -165,7 +165,7 @@ class Guards:
         self._sized = self._containers + [space.values for space in namespaces if space.is_whole]
         self._searched = [space.values for space in namespaces if space.is_searched]
         self._names = frozenset(names)
-        self.reached = {id(each.owner) for each in (*namespaces, *contents)}
+        self.reached = {id(s.owner) for s in namespaces} | {id(c.owner) for c in contents}
         self._all_keys, self._found = self._keys_now(), self._found_now()
         self._sizes = self._sizes_now()
         self._is_guarded = [not is_input(value) for value in self._values_now()]

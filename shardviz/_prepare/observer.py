@@ -170,9 +170,9 @@ def verdict_on(error: BaseException, traceback: TracebackType | None) -> Impure:
     place = ""
     while traceback:
         module = traceback.tb_frame.f_globals.get("__name__")
-        if purity.author_of(module) is not Author.TRUSTED:
-            if not (place and str(module).startswith("torch.")):
-                place = f"{traceback.tb_frame.f_code.co_filename}:{traceback.tb_lineno}"
+        is_called_layer = place and str(module).startswith("torch.")  # its caller says more
+        if purity.author_of(module) is not Author.TRUSTED and not is_called_layer:
+            place = f"{traceback.tb_frame.f_code.co_filename}:{traceback.tb_lineno}"
         traceback = traceback.tb_next
     if isinstance(error, Impure):
         return Impure(error.reason, error.place or place)

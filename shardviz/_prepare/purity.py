@@ -133,7 +133,7 @@ def is_constant(value: object) -> bool:
 
 
 @cache
-def native_base(kind: type) -> type:
+def native_base(kind: type) -> Any:
     """The class, written in C, that decides what an instance holds besides its attributes."""
     for cls in kind.__mro__:
         if cls.__flags__ & _IMMUTABLE_TYPE or type(vars(cls).get("__new__")) is type(len):

@@ -157,8 +157,9 @@ class Reach:
 
     def _parts(self, value: Any, is_strict: bool, name: str) -> Iterable[Any]:
         """What code can get from it without naming an attribute."""
-        kind = type(value)
-        if wrapped := _WRAPPERS.get(purity.native_base(kind)) or _WRAPPERS.get(kind):
+        kind: type = type(value)
+        base = purity.native_base(kind)
+        if wrapped := _WRAPPERS.get(base) or _WRAPPERS.get(kind):
             return [getattr(value, each) for each in wrapped]
         if kind is weakref.ref:
             return [value()]
@@ -173,11 +174,13 @@ class Reach:
             return [getattr(value, "__wrapped__", None)]
         if kind is MappingProxyType:
             return gc.get_referents(value)
-        if purity.native_base(kind) not in _PLAIN_BASES or purity.is_random(value):
+        is_opaque = base not in _PLAIN_BASES or purity.is_random(value)
+        if is_opaque:
             self._require_pure(value, is_strict)
-            return [self._refuse(f"a {kind.__name__}", is_strict, name)]
-        if purity.author_of(purity.home_of(kind)) is Author.TRUSTED and not purity.is_pure(value):
-            return [self._refuse(f"a {kind.__name__}", is_strict, name)]
+        is_trusted = purity.author_of(purity.home_of(kind)) is Author.TRUSTED
+        if is_opaque or (is_trusted and not purity.is_pure(value)):
+            self._refuse(f"a {kind.__name__}", is_strict, name)
+            return ()
         self._open_object(value, is_strict)
         return [kind, *self._items_of(value, is_strict, name)]
 
@@ -226,16 +229,17 @@ class Reach:
                 is_plain = is_plain and array.layout is torch.strided and not array.is_quantized
             if not is_plain or self._bytes + array.nbytes > MOST_BYTES:
                 what = "too large to compare on every call" if is_plain else "no tensor of its own"
-                return self._refuse(what, is_strict, name)
+                self._refuse(what, is_strict, name)
+                return
             self._bytes += array.nbytes
         self.contents[id(array)] = Contents(array, is_strict, name, self.place)
-        return None
 
     def _items_of(self, value: Any, is_strict: bool, name: str) -> list[Any]:
         if not isinstance(value, purity.CONTAINERS):
             return []
         if self._items + len(value) > MOST_ITEMS:
-            return [self._refuse("too long to compare on every call", is_strict, name)]
+            self._refuse("too long to compare on every call", is_strict, name)
+            return []
         self._items += len(value)
         if isinstance(value, tuple | frozenset):
             return list(value)
@@ -244,7 +248,7 @@ class Reach:
         return [*contents.before, value.default_factory if type(value) is defaultdict else None]
 
     def _open_object(self, value: Any, is_strict: bool) -> None:
-        kind = type(value)
+        kind: type = type(value)
         spaces = []
         if kind.__dictoffset__:
             spaces.append(self._open(object.__getattribute__(value, "__dict__"), value, is_strict))

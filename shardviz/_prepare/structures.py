@@ -75,7 +75,7 @@ class Parts:
         self._is_foreign = is_foreign
 
     def add(self, value: Any) -> Shape:
-        kind = type(value)
+        kind: type = type(value)
         if purity.is_immutable(value):
             return _Value(kind, value)
         if id(value) in self._numbers:
@@ -125,7 +125,7 @@ class Builder:
 
     def fill(self, node: Any, shape: Shape) -> None:
         """Past the class's own methods, which may check or convert what they are given."""
-        base, items = _base_of(type(node)), list(map(self.build, shape.items))
+        base, items = _base_of(shape.kind), list(map(self.build, shape.items))
         if base is list:
             list.__setitem__(node, slice(None), items)
         elif issubclass(base, dict):
@@ -152,7 +152,8 @@ class Snapshot:
 
 
 def _items_of(node: Any) -> list[Any]:
-    base = _base_of(type(node))
+    kind: type = type(node)
+    base = _base_of(kind)
     if issubclass(base, dict):
         return [*base.keys(node), *base.values(node)]
     return list(base.__iter__(node)) if issubclass(base, list | tuple) else []

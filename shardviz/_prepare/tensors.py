@@ -68,7 +68,7 @@ def _refuse_to_leave(device: str) -> None:
     raise RuntimeError(
         f"A prepared model is on its mesh, and moving it to {device} would take it off. Leave out "
         "the move. For transformers' Trainer, which makes it, pass use_cpu=True in the "
-        "TrainingArguments: the model still runs on the mesh. To copy one tensor, call .cpu() first."
+        "TrainingArguments: the model still runs on the mesh. To copy a tensor, call .cpu() first."
     )
 
 

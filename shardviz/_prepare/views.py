@@ -49,8 +49,9 @@ def among(arguments: list[Any], results: list[Any]) -> list[TracedView]:
     tensors = [*arguments, *results]
     links = {n: link for n, t in enumerate(tensors) if is_on_jax(t) and (link := aliases.known(t))}
     for number, link in sorted(links.items(), key=lambda item: item[1].detached):
-        if isinstance(link.memory, aliases.Memory) and link.window.is_all_of(link.memory.array.size):
-            owners.setdefault(id(link.memory), number)
+        memory = link.memory
+        if isinstance(memory, aliases.Memory) and link.window.is_all_of(memory.array.size):
+            owners.setdefault(id(memory), number)
     return [
         TracedView(number - len(arguments), owners[id(link.memory)], link.window, link.detached)
         for number, link in links.items()
@@ -94,7 +95,7 @@ def after_write(tensor: Any) -> None:
         _renew(base, tensor, lambda old, new: whole.read(window.write(spread(old), new)))
     for view in (view for view in views if view is not tensor):
         part = aliases.link_of(view).window
-        _renew(view, base, lambda _, new, part=part: part.read(spread(new)))  # type: ignore[misc]
+        _renew(view, base, lambda _, new, part=part: part.read(spread(new)))
 
 
 def _views_of(base: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, compress
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ class Held(NamedTuple):
     modules: list[torch.nn.Module]
 
     @contextlib.contextmanager
-    def replaced_by(self, stand_ins: list[torch.Tensor]) -> Iterator[None]:
+    def replaced_by(self, stand_ins: Sequence[torch.Tensor]) -> Iterator[None]:
         places = list(chain.from_iterable(self.places))
         layouts = [(place, weight_layouts.sharding_of_stack(place.value)) for place in places]
         by_id = dict(zip(map(id, self.tensors), stand_ins, strict=True))

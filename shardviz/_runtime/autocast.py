@@ -16,7 +16,7 @@ from shardviz._compat.aten_ops import Args, Kwargs, Op, map_items, tensors_in
 from shardviz._compat.torch_autocast import CastPolicy
 from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._place.torch_tensors import jax_dtype
-from shardviz._runtime.lowerings import LOWERINGS, on_arrays
+from shardviz._runtime.lowerings import on_arrays
 
 _DEVICE = "privateuseone"
 
@@ -89,14 +89,6 @@ def run_in_torch(func: Any, args: Args, kwargs: Kwargs, narrow: torch.dtype) -> 
 
     with torch_autocast.intercepted(run_op):
         return func(*args, **kwargs)
-
-
-def batch_norm(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Autocast gives it a 16-bit input with float32 weights. torch keeps the input's dtype."""
-    lower = LOWERINGS[torch.nn.functional.batch_norm]
-    if input.dtype not in (torch.bfloat16, torch.float16):
-        return lower(input, *args, **kwargs)
-    return _to(input.dtype, lower(_to(torch.float32, input), *args, **kwargs))
 
 
 def _to(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:

@@ -218,6 +218,11 @@ def _batch_norm(
     eps: float = 1e-5,
 ) -> torch.Tensor:
     """torchax computes the running statistics and then drops them."""
+    dtype = input.jax().dtype
+    if dtype in (jnp.bfloat16, jnp.float16):  # under autocast, beside float32 weights
+        wide = on_arrays(lambda x: x.astype(jnp.float32), input)
+        result = _batch_norm(wide, running_mean, running_var, weight, bias, training, momentum, eps)
+        return on_arrays(lambda x: x.astype(dtype), result)
     result = functional.batch_norm(
         input, running_mean, running_var, weight, bias, training, 0.0, eps
     )

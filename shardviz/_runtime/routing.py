@@ -38,7 +38,6 @@ _CASTS = (aten_ops.CAST, torch.Tensor.to)
 LOWERINGS: dict[Callable[..., Any], Callable[..., Any]] = {
     **lowerings.LOWERINGS,
     torch.nn.functional.scaled_dot_product_attention: attention.scaled_dot_product_attention,
-    torch.nn.functional.batch_norm: autocast.batch_norm,
     **recurrent.LOWERINGS,
     **recurrent.PACKING,
 }
