@@ -18,7 +18,7 @@ GOOD, BAD = torch.arange(8), torch.tensor([0, 1, 2, 3, 4, 5, 6, 8])
 INDEXING = {
     "gather": lambda y, i: y.gather(1, i[:, None]),
     "table": lambda y, i: y[i],
-    "one_hot": lambda y, i: functional.one_hot(i, 8) * y,
+    "one_hot": lambda y, i: functional.one_hot(i + y.argmax() * 0, 8) * y,
     "scatter": lambda y, i: y.scatter(1, i[:, None], 0.0),
     "embedding": lambda y, i: functional.embedding(i, y),
     "label": lambda y, i: functional.cross_entropy(y, i),
@@ -190,6 +190,8 @@ def test_writes_through_views_have_the_cpus_values_and_gradients(prepare, seed):
         views = [view(base) for view in rng.sample(VIEWS, 3)] + returned
         for _ in range(3):
             rng.choice(WRITES)(rng.choice(views), model.layer.bias)
+            for view in views:
+                view.grad_fn  # noqa: B018  Until it is asked for, torch takes the view for a leaf.
         views[0].add_(model.layer.bias.sum())
         loss = sum(view.sin().sum() for view in (base, *views))
         return base, *views, *torch.autograd.grad(loss, [*model.parameters()], allow_unused=True)

@@ -209,7 +209,7 @@ DRAWS = {
     "default_rng": lambda: np.random.default_rng(0).random,
     "RandomState": lambda: np.random.RandomState(0).rand,
     "one number": lambda: lambda: torch.rand(()).item(),
-    "randperm": lambda: lambda: torch.randperm(8),
+    "randperm": lambda: lambda: torch.randperm(8).tolist()[0],
     "in place": lambda: lambda: torch.empty(8).normal_(),
     "Generator": seeded_generator,
     "count": lambda: functools.partial(next, itertools.count()),
@@ -391,6 +391,28 @@ def test_a_loss_that_is_stored_on_a_module_is_trained(prepare, start):
         return *losses, *model.parameters()
 
     assert_alike(script, prepare)
+
+
+@pytest.mark.parametrize("way", ["remat", "checkpoint"])
+def test_a_recomputed_block_may_store_a_loss(prepare, way):
+    def forward(block, x):
+        block.aux = block.layer(x).square().mean()
+        return block.layer(x).tanh()
+
+    def through_blocks(model, x):
+        for block in model.blocks:
+            x = block(x) if way == "remat" else checkpoint(block, x, use_reentrant=False)
+        return x.sum()
+
+    def script(prepare):
+        model = Around(through_blocks)
+        model.blocks = nn.ModuleList([Around(forward), Around(forward)])
+        prepare(model)
+        for x in (X, -X):
+            (model(x) + sum(block.aux for block in model.blocks)).backward()
+        return [model.blocks[0].aux, *(each.grad for each in model.blocks.parameters())]
+
+    assert_alike(script, lambda model: prepare(model, remat="full" if way == "remat" else "none"))
 
 
 @pytest.mark.parametrize("keep", [torch.Tensor.detach, torch.Tensor.clone])

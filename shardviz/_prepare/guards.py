@@ -24,6 +24,8 @@ class Attributes(Mapping[str, Any]):
         self._owner, self._names = owner, tuple(names)
 
     def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise KeyError(name)
         try:
             return object.__getattribute__(self._owner, name)
         except (AttributeError, ValueError):  # an empty slot, or an empty cell

@@ -77,6 +77,9 @@ class Tracer:
         try:
             with LENDING, contextlib.ExitStack() as self._lending:
                 self._trace.program = jax.jit(self._run).trace(arrays, seed).jaxpr
+                # JAX makes an argument of a value that has escaped from an inner transform.
+                if len(self._trace.program.in_avals) > len(arrays) + 1:
+                    raise Impure("keeps a tensor that a recomputed block has made")
                 judge(self._trace)
         except (Exception, Impure) as error:
             raise verdict_on(error, error.__traceback__) from error

@@ -8,8 +8,9 @@ import jax
 import torch
 
 from shardviz._compat import transformers_outputs
-from shardviz._compat.torchax_tensors import is_on_jax, wrap
+from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax, store, wrap
 from shardviz._read.leaves import leaves
+from shardviz._runtime import checks
 from shardviz._runtime.inplace import aliases
 from shardviz._runtime.static_values import partition
 
@@ -19,32 +20,47 @@ POLICIES = {"full": None, "dots": jax.checkpoint_policies.dots_with_no_batch_dim
 def checkpoint(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], policy: Any = None
 ) -> Any:
-    """What it writes to its arguments or its module's tensors is carried out of the transform."""
-    outer = {id(x): x for x in jax.tree.leaves((args, kwargs)) if is_on_jax(x)}
-    outer |= {id(m.value): m.value for m in leaves(_module_of(function)) if is_on_jax(m.value)}
+    """What the function leaves in its arguments or its module is carried out of the transform."""
+    outer = _tensors_in(function, args, kwargs)
     tensors = list(outer.values())
     before, lists = [tensor.jax() for tensor in tensors], transformers_outputs.collected()
     lengths = list(map(len, lists))
     rebuild: Callable[[Any], Any]
+    made: list[checks.Check]
+    stored: list[JaxTensor]
 
-    def pure() -> tuple[list[jax.Array], list[jax.Array | None]]:
-        nonlocal rebuild
-        with aliases.set_aside(tensors):
+    def pure() -> tuple[list[Any], ...]:
+        nonlocal rebuild, made, stored
+        with aliases.set_aside(tensors), checks.collected() as made:
             result = function(*args, **kwargs)
             added = [each[length:] for each, length in zip(lists, lengths, strict=True)]
             outputs, rebuild = partition((result, added), is_on_jax)
+            stored = [
+                t for key, t in _tensors_in(function, args, kwargs).items() if key not in outer
+            ]
             pairs = zip(tensors, before, strict=True)
             writes = [None if tensor.jax() is old else tensor.jax() for tensor, old in pairs]
-            return [output.jax() for output in outputs], writes
+            passed = [check.passed for check in made]
+            return [t.jax() for t in outputs], [t.jax() for t in stored], writes, passed
 
-    outputs, writes = jax.checkpoint(pure, policy=policy)()
+    outputs, new_arrays, writes, passed = jax.checkpoint(pure, policy=policy)()
+    for condition, check in zip(passed, made, strict=True):
+        checks.require(condition, check.error, check.message)
     result, added = rebuild(map(wrap, outputs))
     for each, length, new in zip(lists, lengths, added, strict=True):
         each[length:] = new
+    for tensor, array in zip(stored, new_arrays, strict=True):
+        aliases.unlink(tensor)
+        store(tensor, array)
     for tensor, array in zip(tensors, writes, strict=True):
         if array is not None:
             aliases.write(tensor, array)
     return result
+
+
+def _tensors_in(function: Any, args: Any, kwargs: Any) -> dict[int, JaxTensor]:
+    own = (member.value for member in leaves(_module_of(function)))
+    return {id(x): x for x in (*jax.tree.leaves((args, kwargs)), *own) if is_on_jax(x)}
 
 
 def _module_of(function: Any) -> torch.nn.Module | None:
