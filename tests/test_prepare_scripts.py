@@ -220,6 +220,7 @@ def test_a_model_may_return_torchs_named_results_and_distributions(prepare):
     assert_alike(script, prepare)
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo itself reads it
 def test_torch_compile_leaves_a_prepared_model_to_jax(prepare):
     def script(prepare):
         model = prepare(Around())

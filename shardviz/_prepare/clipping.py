@@ -58,9 +58,10 @@ def _clipped(arrays: list[jax.Array], most: float, total: jax.Array) -> list[jax
 @torch_dynamo.skipped
 def _clip(theirs: Callable[..., Any], parameters: Any, most: float, total: Any, *rest: Any) -> None:
     parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    if not all(isinstance(parameter, Resident) for parameter in parameters):
+        return theirs(parameters, most, total, *rest)
     with past_subclasses():
         grads = [grad for grad in map(gradient_of, parameters) if grad is not None]
-
     if not (_are_resident(grads) and isinstance(total, Resident)):
         return theirs(parameters, most, total, *rest)
     arrays = [grad.jax() for grad in grads]
