@@ -110,18 +110,87 @@ def test_each_scheme_counts_its_bits_and_spares_what_it_lists(scheme, bits, tmp_
     assert 8 * weight.shard_nbytes == pytest.approx(weight.nbytes, abs=8)
 
 
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+
+
 @pytest.mark.parametrize(
-    "scheme",
+    ("settings", "cause"),
     [
-        {"quant_method": "aqlm"},
-        {"quant_method": "gptq", "bits": 3},
-        {"quant_method": "fp8", "weight_block_size": [0, 128]},
+        ({"quantization_config": {"quant_method": "aqlm"}}, "aqlm"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "gptq"),
+        ({"quantization_config": FP8 | {"weight_block_size": [0, 128]}}, "fp8"),
+        ({"quantization_config": FP8 | {"sparsity": "2:4"}}, "sparsity='2:4'"),
+        ({"quantization_config": FP8, "attention_dtype": "int4"}, "attention_dtype='int4'"),
+        ({"quantization_config": FP8, "expert_dtype": "int3"}, "fp8"),
+        ({"quantization": {"bits": 4, "group_size": 64}}, "quantization="),
     ],
 )
-def test_a_scheme_that_cant_be_followed_says_so(scheme):
-    with pytest.warns(UserWarning, match=f"{scheme['quant_method']}.*counted unquantised"):
-        plan = sv.plan(llama_config(quantization_config=scheme), "data=2")
-    assert plan.nbytes == sv.plan(llama_config(), "data=2").nbytes
+def test_quantisation_that_is_not_understood_gives_no_verdict(settings, cause):
+    with pytest.raises(ValueError, match=f"{cause}.*can't follow.*give a dtype"):
+        sv.plan(llama_config(**settings), "data=2", chip="v5e")
+    plans = (sv.plan(llama_config(**each), "data=2", dtype="bf16") for each in (settings, {}))
+    assert len({plan.nbytes for plan in plans}) == 1
+
+
+def test_experts_may_have_a_dtype_of_their_own():
+    from transformers import DeepseekV4Config
+
+    config = DeepseekV4Config(expert_dtype="fp4", quantization_config=FP8, num_hidden_layers=2)
+    plan = sv.plan(config, "data=1")
+    experts = plan["model.layers.1.mlp.experts.down_proj"]
+    assert 8 * experts.nbytes / math.prod(experts.shape) == 4 + 8 / 32
+    assert plan["model.layers.1.mlp.shared_experts.down_proj.weight"].dtype == "float8_e4m3fn"
+
+
+def test_a_meta_model_with_lora_keeps_its_configs_quantisation():
+    import peft
+    import torch
+    from transformers import LlamaForCausalLM
+
+    config = llama_config(hidden_size=256, quantization_config={"load_in_4bit": True})
+    with torch.device("meta"):
+        model = peft.get_peft_model(LlamaForCausalLM(config), peft.LoraConfig(r=2))
+
+    def bytes_by_kind(plan):
+        return [
+            sum(
+                t.nbytes
+                for t in plan.values()
+                if t.kind == "parameter" and ("lora_" in t.name) == x
+            )
+            for x in (False, True)
+        ]
+
+    adapters = sum(4 * p.numel() for p in model.parameters() if p.requires_grad)
+    expected = [bytes_by_kind(sv.plan(config, "data=1"))[0], adapters]
+    for options in ({}, {"optimizer": "adamw"}, {"chip": "h100", "job": sv.Training(8, 16)}):
+        assert bytes_by_kind(sv.plan(model, "data=1", **options)) == expected
+
+
+def test_a_text_config_that_names_the_class_of_the_whole():
+    from transformers import Qwen3_5MoeTextConfig
+
+    def plan(**settings):
+        return sv.plan(Qwen3_5MoeTextConfig(num_hidden_layers=4, **settings), "model=1")
+
+    assert plan(architectures=["Qwen3_5MoeForConditionalGeneration"]) == plan()
+
+
+def test_a_git_lfs_pointer_is_called_one(tmp_path):
+    pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
+    (tmp_path / "model.safetensors").write_text(pointer)
+    with pytest.raises(ValueError, match=r"Git LFS pointer.*git lfs pull"):
+        sv.plan(tmp_path / "model.safetensors", "data=1")
+
+
+def test_an_index_may_be_named_in_capitals(tmp_path):
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    save_file({"w": np.ones((8, 8), "float32")}, tmp_path / "part.safetensors")
+    index = tmp_path / "model.safetensors.index.JSON"
+    index.write_text(json.dumps({"weight_map": {"w": "part.safetensors"}}))
+    assert sv.plan(index, "data=1").nbytes == sv.plan(tmp_path, "data=1").nbytes == 256
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,13 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import shardviz as sv
 from ranks import codes, fix, plan_for, shard, wide
+from shardviz._compat.torch_distributed import _fsdp_parameters
 from support import llama
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -38,12 +39,72 @@ def test_a_large_plain_weight(grid, with_fsdp):
     assert model(torch.ones(2, 4, dtype=torch.long)).logits.shape == (2, 4, 1024)
 
 
-def test_weights_that_fsdp2_has_gathered_are_no_fault(grid):
-    model = fully_shard(wide(), mesh=grid["tp"])
+def bytes_in_fsdp(model):
+    """Of the storages that this rank holds for the model's weights and unreduced gradients."""
+    storages = {}
+    for module in (m for m in model.modules() if isinstance(m, FSDPModule)):
+        for each in _fsdp_parameters(module):
+            whole = getattr(each, "_unsharded_param", None)
+            after = getattr(each, "_sharded_post_forward_param", None)
+            for tensor in (each.sharded_param, whole, after, getattr(whole, "grad", None)):
+                if tensor is not None:
+                    storage = getattr(tensor, "_local_tensor", tensor).untyped_storage()
+                    storages[storage.data_ptr()] = storage.size()
+    return sum(storages.values())
+
+
+@pytest.mark.parametrize("case", ["root", "bfloat16", "in part", "with tp", "without sync"])
+def test_what_fsdp2_has_gathered_is_counted(grid, case):
+    model = mlp(256)
+    if case == "with tp":
+        parallelize_module(model, grid["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    options = {
+        "bfloat16": {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)},
+        "in part": {"reshard_after_forward": 2},
+    }
+    fully_shard(model, mesh=grid["dp" if case == "with tp" else "tp"], **options.get(case, {}))
     before = sv.layout(model)
-    model(torch.ones(2, 4, dtype=torch.long))
-    assert not isinstance(model.lm_head.weight, DTensor)
-    assert sv.layout(model) == before
+    loss = model(torch.ones(2, 256)).sum()
+    if case == "without sync":
+        model.set_requires_gradient_sync(False)
+        loss.backward()
+    after = sv.layout(model)
+    assert before.max_device_nbytes < after.max_device_nbytes == bytes_in_fsdp(model)
+    assert after["0.weight"] == before["0.weight"]
+    assert "✓" not in str(after)
+    if case != "without sync":
+        exec(fix(model, "gathered"), {"model": model})
+        assert sv.layout(model) == before
+        loss.backward()
+
+
+def test_parameters_on_a_slice_of_the_mesh_get_no_tick(grid):
+    def clip(model):
+        model(torch.ones(2, 4, dtype=torch.long)).logits.sum().backward()
+        return nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+    model = shard(wide(), grid)
+    layout = sv.layout(model)
+    assert layout["model.norm.weight"].mesh_slice == ("dp",)
+    assert 'on mesh["dp"] only' in str(layout)
+    assert "✓" not in str(layout)
+    code = fix(model, "mesh-slice")
+    with pytest.raises((RuntimeError, ValueError, AssertionError), match="mesh"):
+        clip(model)
+
+    model = wide()
+    for layer in model.model.layers:
+        parallelize_module(layer, grid["tp"], plan_for())
+    exec(code, {"model": model, "mesh": grid})
+    assert "✓" in str(sv.layout(fully_shard(model, mesh=grid["dp"])))
+    assert isinstance(clip(model), DTensor)
+
+
+def test_a_frozen_parameter_may_be_on_a_slice(grid):
+    model = shard(wide(), grid)
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.device_mesh.ndim == 2)
+    assert "✓" in str(sv.layout(model))
 
 
 @pytest.mark.parametrize("axes", [("dp",), ("dp", "tp")])
@@ -222,7 +283,8 @@ def test_a_forward_pass_moves_nothing_however_its_weights_are_reached(grid, resh
 
     before = layouts()
     model(torch.ones(2, 64))
-    assert layouts() == before
+    for old, new in zip(before, layouts(), strict=True):
+        assert dict(old) == {name: t for name, t in new.items() if t.kind != "gathered"}
     assert codes([optimizer, model]) == ["unlike-parameters"]
     model[1].weight = nn.Parameter(torch.ones(32, 64))
     assert sv.layout(model)["1.weight"].shape == (32, 64)

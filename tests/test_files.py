@@ -77,8 +77,8 @@ def test_json_as_people_save_it(layout, saved, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 3', "version 3, newer.*upgrade"),
-        ('"version": 1', '"version": "1"', "its version is '1'"),
+        ('"version": 3', '"version": 4', "version 4, newer.*upgrade"),
+        ('"version": 3', '"version": "1"', "its version is '1'"),
         ("shardviz-layout", "other", "not a shardviz layout"),
         ("]\n}", "", "damaged, or is not JSON"),
         ("[8, 16]", "[8, -16]", r"shape\[1\] is -16"),
@@ -160,12 +160,6 @@ def test_bad_paths(layout, tmp_path):
         layout.save(tmp_path / "missing/a.html")
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/saved/version-1*")), ids=lambda p: p.stem)
-def test_version_1_is_saved_again_byte_for_byte(path, tmp_path):
-    sv.load(path).save(tmp_path / "again.json")
-    assert (tmp_path / "again.json").read_text() == path.read_text()
-
-
 def test_a_new_field_on_a_chip_changes_no_file(tmp_path, monkeypatch):
     def save(name):
         sv.plan({"w": np.ones((8, 8), "float32")}, "data=8", chip="v5e").save(tmp_path / name)
@@ -197,7 +191,18 @@ def test_version_2_keeps_what_fsdp_left_out():
     assert 'get_parameter("0.weight").device_mesh) for m in [model]' in outside.fix
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/saved/version-2*")), ids=lambda p: p.stem)
-def test_version_2_loses_nothing(path, tmp_path):
+def test_version_3_keeps_slices_and_holders():
+    layout = sv.load(ROOT / "tests/saved/version-3.json")
+    assert (layout["model.1.weight"].mesh_slice, layout["model.1.bias"].is_frozen) == (
+        ("dp",),
+        True,
+    )
+    assert "held inside hidden" in str(layout)
+    assert {"mesh-slice", "gathered", "unreached"} <= {f.code for f in layout.findings}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/saved/*")), ids=lambda p: p.stem)
+def test_no_version_loses_anything(path, tmp_path):
     sv.load(path).save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(path.read_text())
+    expected = json.loads(path.read_text()) | {"version": 3}
+    assert json.loads((tmp_path / "again.json").read_text()) == expected

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import shardviz as sv
-from support import llama, run_python
+from shardviz._analysis.memory import held_by_part
+from support import llama, put, run_python
 
 CELLS = """
 import jax, jax.numpy as jnp, numpy as np, shardviz as sv, json
@@ -41,6 +42,7 @@ with jax.transfer_guard("disallow_explicit"):
     text, html = str(layout), layout.to_html()
 facts = {
     "tensors": {name: [t.shape[0], t.kind] for name, t in layout.items()},
+    "aliases": layout["params.w"].aliases,
     "bytes": list(layout.device_nbytes.values()) == truth,
     "allocated": len(jax.live_arrays()) - count,
     "text": text,
@@ -50,9 +52,9 @@ with sv.watch() as watched:
     fresh = jnp.ones((512, 256))
     del trainer
 facts["changes"] = {change.name: change.kind for change in watched.diff.changes}
-for code in ("one-device", "unreached"):
-    exec(next(f.fix for f in sv.layout().findings if f.code == code and f.fix))
-facts["after"] = {name: t.copies for name, t in sv.layout().items()}
+exec(next(f.fix for f in sv.layout().findings if f.code == "one-device"))
+sv.layout().save("all.json")
+facts["loaded"] = [[f.code, f.fix] for f in sv.load("all.json").findings]
 facts["fresh"] = len(fresh.sharding.device_set)
 ---
 print("FACTS", json.dumps(facts))
@@ -66,7 +68,8 @@ def facts(tmp_path_factory):
         for cell in {CELLS!r}.split("---"):
             InteractiveShell.instance().run_cell(cell, store_history=True).raise_error()
     """
-    printed = run_python(script, IPYTHONDIR=str(tmp_path_factory.mktemp("ipython")))
+    folder = tmp_path_factory.mktemp("ipython")
+    printed = run_python(script, cwd=folder, IPYTHONDIR=str(folder))
     return json.loads(printed.rpartition("FACTS")[2])
 
 
@@ -79,6 +82,8 @@ def test_every_array_is_listed_once_under_its_variable(facts):
         "(no variable).0": [128, "unreached"],
     }
     assert facts["bytes"]
+    assert facts["aliases"] == ["same"]
+    assert "also named same" in facts["text"]
 
 
 def test_it_allocates_nothing(facts):
@@ -87,7 +92,7 @@ def test_it_allocates_nothing(facts):
 
 def test_what_no_variable_reaches_is_said_and_gets_no_tick(facts):
     assert "kept only by the notebook's Out" in facts["text"]
-    assert "reached by no variable" in facts["text"]
+    assert "held inside hidden" in facts["text"]
     assert "✓" not in facts["text"]
 
 
@@ -97,7 +102,46 @@ def test_watch_sees_arrays_come_and_go(facts):
 
 def test_its_fixes_run(facts):
     assert facts["fresh"] == 8
-    assert "Out[3]" not in facts["after"]
+
+
+def test_a_loaded_one_has_no_fix_for_variables_that_are_gone(facts, tmp_path):
+    assert facts["loaded"] == [["unreached", ""], ["unreached", ""]]
+    alone, spread = jnp.ones((512, 256)), put((512, 256), "data")
+    sv.layout().save(tmp_path / "a.json")
+    (finding,) = (f for f in sv.load(tmp_path / "a.json").findings if f.code == "one-device")
+    assert ("alone" in finding.names, finding.fix) == (True, "")
+    del alone, spread
+
+
+def test_two_objects_with_one_memory_are_one_tensor_with_two_names():
+    tensor = sv.Mesh.fsdp_mesh().shard_model(torch.ones(64, 64))
+    array = tensor.jax()
+    layout = sv.layout()
+    assert layout["tensor"] is layout["array"]
+    assert layout["array"].shape == array.shape
+
+
+def test_only_what_is_trained_counts_as_weights():
+    model = nn.Linear(512, 512, bias=False)
+    optimizer = torch.optim.Adam(model.parameters())
+    sv.Mesh({"data": 8}, sv.ParallelSharder(fsdp="data")).prepare(model, optimizer)
+    model.kept = logits = model(torch.ones(2048, 512))
+    logits.sum().backward()
+    params = {"w": put((256, 8), "data"), "frozen": put((256, 8), "data")}
+    shown = {"model": model, "x": put((8, 2**16), "data"), "params": params, "grads": {}}
+    shown["grads"]["w"] = put((256, 8), "data")
+    held = held_by_part(sv.layout(shown)._snapshot)
+    by_jax = [model.weight.jax(), *params.values()], [logits.jax(), shown["x"]]
+    weights, others = (sum(a.addressable_shards[0].data.nbytes for a in part) for part in by_jax)
+    assert (held["weights"], held["other arrays"]) == (weights, others)
+
+
+@pytest.mark.parametrize("block", ["params = None", "del params", "params = 'done'"])
+@pytest.mark.parametrize("watched", ["params", "{'a': params, 'b': other}"])
+def test_watch_sees_a_variable_let_go(block, watched):
+    scope = {"sv": sv, "params": {"w": put((8, 8), "data")}, "other": put((8,))}
+    exec(f"with sv.watch({watched}) as w:\n    {block}", scope)
+    assert [(c.name[-1], c.kind) for c in scope["w"].diff.changes] == [("w", "removed")]
 
 
 def test_a_callers_locals_name_the_arrays():

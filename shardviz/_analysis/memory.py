@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from shardviz._analysis.pairing import is_gradient
+from shardviz._analysis.pairing import is_gradient, parameter_of
 from shardviz._records.placement import Device, DeviceMesh
 from shardviz._records.snapshot import Snapshot
 from shardviz._records.tensor import TensorLayout
@@ -16,6 +16,7 @@ _PARTS: dict[Kind, str] = {
     "optimizer state": "optimizer state",
     "master copy": "master copy",
     "cache": "cache",
+    "gathered": "gathered weights",
 }
 
 
@@ -76,6 +77,19 @@ def bytes_by_part(counted: Iterable[tuple[TensorLayout, int]]) -> Counter[str]:
     for tensor, count in counted:
         held[part_of(tensor)] += count * tensor.device_share
     return held
+
+
+def held_by_part(snapshot: Snapshot) -> Counter[str]:
+    """A device's bytes. An array of no known kind is a weight if it, or its tree, is trained."""
+    trees = {parameter.name.partition(".")[0] for parameter in parameter_of(snapshot).values()}
+    held: Counter[str] = Counter()
+    for tensor in snapshot.tensors:
+        part = part_of(tensor)
+        if part == "weights" and not tensor.abstract and tensor.kind not in ("parameter", "buffer"):
+            is_trained = not tensor.kind and tensor.name.partition(".")[0] in trees
+            part = "weights" if is_trained else "other arrays"
+        held[part] += tensor.device_share
+    return +held
 
 
 def memory_of(snapshot: Snapshot) -> MemoryUse:

@@ -7,6 +7,7 @@ from typing import Any, Self
 from shardviz._api.diff import Diff, diff, side
 from shardviz._api.layout import ON_THE_DEVICES
 from shardviz._api.show import show
+from shardviz._read.leaves import leaves
 from shardviz._read.members import is_module
 from shardviz._read.variables import Rebinding
 
@@ -19,8 +20,8 @@ _CANT_FOLLOW = (
 class watch:
     """Draws what a block of code did to a model's layout. Afterwards, `diff` holds the result.
 
-    If the block gives the model's variable a new value, that is what is compared. With no model, it
-    watches all that is on the devices.
+    If the block gives the model's variable a new value, that is what is compared. If it deletes the
+    variable, the tensors count as removed. With no model, it watches all that is on the devices.
 
     Example:
         with sv.watch(params) as w:
@@ -49,6 +50,7 @@ class watch:
         obj = rebinding.latest() if rebinding else ON_THE_DEVICES
         # The block's own error matters more than a model that it left unreadable.
         with contextlib.suppress(ValueError) if error else contextlib.nullcontext():
-            self.diff = diff(self._before, obj)
+            is_gone = rebinding and not leaves(obj, optimizers=True)
+            self.diff = diff(self._before, {} if is_gone else obj)
             self.diff._caveat = "" if self._is_followed else _CANT_FOLLOW
             show(self.diff)

@@ -1,7 +1,7 @@
 """What a DTensor and its mesh say of themselves. Nothing here communicates."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -87,14 +87,49 @@ def _in_use(parameter: Any) -> object:
 
 def resharded() -> dict[int, Any]:
     """FSDP2's own parameters, by the ids of the gathered ones that stand in for them for now."""
-    states = sys.modules.get("torch.distributed._composable_state")
     return {
         id(getattr(each, name)): each.sharded_param
-        for module in filter(is_fsdp_module, list(getattr(states, "_module_state_mapping", ())))
-        for each in _fsdp_parameters(module)
+        for each in _all_fsdp_parameters()
         for name in ("_unsharded_param", "_sharded_post_forward_param")
         if getattr(each, name, None) is not None
     }
+
+
+def gathered(parameters: Container[int]) -> Iterator[tuple[int, Any, Any]]:
+    """What FSDP2 now holds beside the shards of the parameters with these ids.
+
+    Gives the id, and as DTensors or None, the gathered weight and its unreduced gradient.
+    """
+    for each in _all_fsdp_parameters():
+        whole = getattr(each, "_unsharded_param", None)
+        if whole is None or id(each.sharded_param) not in parameters:
+            continue
+        weight = getattr(each, "_sharded_post_forward_param", None)
+        if _local(whole).untyped_storage().size():
+            weight = _beside_shard(each, whole, is_partial=False)
+        grad = each.unsharded_accumulated_grad if whole.grad is None else whole.grad
+        grad = None if grad is None else _beside_shard(each, grad, is_partial=True)
+        yield id(each.sharded_param), weight, grad
+
+
+def _local(tensor: Any) -> torch.Tensor:
+    return local_tensor(tensor) if is_dtensor(tensor) else tensor
+
+
+def _beside_shard(parameter: Any, tensor: Any, is_partial: bool) -> Any:
+    """The shard's mesh has FSDP's dimensions first, and then any of tensor parallelism."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+
+    shard, count = parameter.sharded_param, parameter.mesh_info.mesh.ndim
+    placements = [Partial() if is_partial else Replicate()] * count + [*shard.placements[count:]]
+    local, mesh = _local(tensor).detach(), shard.device_mesh
+    return DTensor.from_local(local, mesh, placements, shape=shard.shape, stride=shard.stride())
+
+
+def _all_fsdp_parameters() -> Iterator[Any]:
+    states = sys.modules.get("torch.distributed._composable_state")
+    for module in filter(is_fsdp_module, list(getattr(states, "_module_state_mapping", ()))):
+        yield from _fsdp_parameters(module)
 
 
 def fsdp_meshes(module: Any) -> dict[int, Any]:

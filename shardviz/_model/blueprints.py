@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from shardviz._compat import transformers_facts
 from shardviz._model import builtin_models, checkpoints, distributed_checkpoints
 from shardviz._model.builtin_shapes import tensors_of
 from shardviz._model.facts import ModelFacts
@@ -16,7 +18,7 @@ from shardviz._model.hub import Hub, is_hub_name
 from shardviz._model.inspection import inspect
 from shardviz._model.quantisation import quantised
 from shardviz._model.structure import Structure
-from shardviz._read.members import is_torch
+from shardviz._read.members import is_torch, is_torch_module
 from shardviz._read.objects import Found
 from shardviz._read.trees import is_finite
 from shardviz._records.dtypes import ITEMSIZES, dtype_name, is_float
@@ -35,14 +37,17 @@ class Blueprint:
     frozen: frozenset[str] = frozenset()
     names: Tree = None
     """For a plain pytree, the same tree with each tensor's name in its place."""
-    quantised: Mapping[str, TensorLayout] = field(default_factory=dict)
-    """The weights as the config's quantisation has them, by name."""
+    quantised: Callable[[], Mapping[str, TensorLayout]] = dict
+    """Gives the weights as the config's quantisation has them, by name. Raises if it can't."""
 
-    def with_quantised_weights(self) -> Snapshot:
-        if not self.quantised:
+    def as_held(self, is_training: bool) -> Snapshot:
+        """With the config's quantisation, which in training only frozen weights can keep."""
+        quantised = self.quantised() if self.frozen or not is_training else {}
+        kept = quantised.keys() & self.frozen if is_training else quantised.keys()
+        if not kept:
             return self.snapshot
         tensors = (
-            replace(self.quantised[t.name], heads=t.heads) if t.name in self.quantised else t
+            replace(quantised[t.name], heads=t.heads) if t.name in kept else t
             for t in self.snapshot.tensors
         )
         return replace(self.snapshot, tensors=tuple(tensors))
@@ -56,7 +61,7 @@ class Blueprint:
             replace(t, dtype=name, itemsize=ITEMSIZES[name]) if is_weight(t) else t
             for t in self.snapshot.tensors
         )
-        return replace(self, snapshot=replace(self.snapshot, tensors=tensors), quantised={})
+        return replace(self, snapshot=replace(self.snapshot, tensors=tensors), quantised=dict)
 
 
 def is_weight(tensor: TensorLayout) -> bool:
@@ -75,9 +80,18 @@ def blueprint(model: object) -> Blueprint:
     )
     stored = tuple(map(_as_stored, snapshot.tensors))
     names = _tree_of_names(model, found)
-    return Blueprint(
+    shapes = Blueprint(
         replace(snapshot, tensors=stored, of_object=False), structure, frozenset(frozen), names
     )
+    # A model with data is what it is. One on the meta device is still to be loaded by its config.
+    if is_torch_module(model) and META in snapshot.by_placement:
+        for name, module in model.named_modules():
+            if transformers_facts.is_model(module):
+                from shardviz._model.configs import declared_quantisation
+
+                prefix = f"{name}." if name else ""
+                return _with_quantisation(shapes, declared_quantisation(module.config), prefix)
+    return shapes
 
 
 def _tree_of_names(model: Tree, found: list[Found]) -> Tree:
@@ -174,8 +188,12 @@ def _from_description(source: object) -> Blueprint:
     return _with_quantisation(model, declared_quantisation(found.config))
 
 
-def _with_quantisation(model: Blueprint, config: Mapping[str, Any] | None) -> Blueprint:
-    return replace(model, quantised=quantised(model.structure, config)) if config else model
+def _with_quantisation(
+    model: Blueprint, config: Mapping[str, Any] | None, prefix: str = ""
+) -> Blueprint:
+    if not config:
+        return model
+    return replace(model, quantised=cache(partial(quantised, model.structure, config, prefix)))
 
 
 def _from_headers(path: Path) -> Blueprint:

@@ -1,6 +1,7 @@
 """Finds safetensors checkpoints and reads their headers, never their data."""
 
 import contextlib
+import fnmatch
 import json
 import math
 import os
@@ -16,7 +17,7 @@ from shardviz._records.dtypes import bits_of, dtype_name, is_float
 
 _MAX_HEADER_BYTES = 100 * 2**20
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_PART = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
+_PART = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors", re.IGNORECASE)
 _OF_ONE_RANK = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
 _ANY_HUB = Hub()
 
@@ -60,7 +61,7 @@ def open_checkpoint(source: str | os.PathLike[str], hub: Hub = _ANY_HUB) -> Chec
     folder = path if path.is_dir() else path.parent
     _require_no_ranks_part(path)
     files = _files_in(path) if path.is_dir() else [path]
-    if files[0].suffix == ".json":
+    if files[0].suffix.lower() == ".json":
         index, files = files[0], [folder / file for file in _indexed_files(files[0])]
         for file in files:
             if not file.is_file():
@@ -105,8 +106,9 @@ def _require_no_ranks_part(path: Path) -> None:
 
 def _files_in(folder: Path) -> list[Path]:
     """An index, a single file, or the numbered parts of one checkpoint."""
+    paths = sorted(folder.iterdir())
     for pattern in (_SINGLE, _INDEX, "*.safetensors.index.json", "*.safetensors"):
-        candidates = sorted(folder.glob(pattern))
+        candidates = [path for path in paths if fnmatch.fnmatchcase(path.name.lower(), pattern)]
         if candidates and (parts := _PART.fullmatch(candidates[0].name)):
             stem, count = parts[1], int(parts[2])
             if all(
@@ -133,6 +135,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
+        _require_no_pointer(path)
         raise ValueError(f"{path} is damaged, or is not JSON: {error}.") from None
     if not isinstance(document, dict):
         raise ValueError(f"{path} should hold a JSON object, not a {type(document).__name__}.")
@@ -160,10 +163,20 @@ def read_header(path: Path) -> dict[str, Entry]:
         header.pop("__metadata__", None)
         return {name: _entry(path, 8 + length, info) for name, info in header.items()}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        _require_no_pointer(path)
         raise ValueError(
             f"{path} is truncated, damaged or not a safetensors file: its header can't be read "
             f"({error}). Download it again."
         ) from None
+
+
+def _require_no_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if b"version https://git-lfs" in file.read(32):
+            raise ValueError(
+                f"{path} is a Git LFS pointer, and not the file itself. Run `git lfs pull` in its "
+                "repository."
+            )
 
 
 def _entry(path: Path, data_start: int, info: dict[str, Any]) -> Entry:

@@ -23,6 +23,7 @@ _LIMITS = {
     re.compile(r"^num_labels$"): 200_000,
 }
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+_OTHER_QUANTISATION_KEYS = ("quantization", "quant_config", "quantize_config", "compression_config")
 _WITHOUT_KERNELS = (None, "eager", "sdpa", "batched_mm", "grouped_mm")
 
 
@@ -88,7 +89,15 @@ def declared_quantisation(config: transformers.PreTrainedConfig) -> dict[str, An
     scheme = scheme.to_dict() if hasattr(scheme, "to_dict") else scheme
     if not isinstance(scheme, dict):
         raise ValueError(f"The config's quantization_config is {scheme!r:.40}, not an object.")
-    return scheme
+    settings = (item for part in parts for item in vars(part).items())
+    return {key: value for key, value in settings if _is_of_quantisation(key, value)} | scheme
+
+
+def _is_of_quantisation(key: str, value: object) -> bool:
+    """Some tools put such settings beside quantization_config, and not in it."""
+    if key.endswith("_dtype") and "cache" not in key:
+        return bool(re.search(r"(?<!\d)[2-8](?!\d)", str(value)))  # "fp4", but not "float32"
+    return bool(value) and key in _OTHER_QUANTISATION_KEYS
 
 
 def meta_model(
@@ -101,7 +110,9 @@ def meta_model(
         named = (getattr(transformers, name, None) for name in config.architectures or ())
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         automatic = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
-        model_class = next(filter(None, named), automatic)
+        # The text part of a config names the classes of the whole.
+        own = (cls for cls in named if isinstance(config, getattr(cls, "config_class", None) or ()))
+        model_class = next(own, automatic)
     is_concrete = isinstance(model_class, type) and issubclass(model_class, torch.nn.Module)
     build = (
         model_class if is_concrete else partial(model_class.from_config, trust_remote_code=False)

@@ -16,7 +16,7 @@ class FileMissing(FileNotFoundError):
 
 
 def is_hub_name(source: object) -> bool:
-    if not isinstance(source, str) or source.endswith((".json", ".safetensors")):
+    if not isinstance(source, str) or source.lower().endswith((".json", ".safetensors")):
         return False
     return not os.path.exists(source) and bool(_NAME.fullmatch(source))
 

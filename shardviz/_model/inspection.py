@@ -13,7 +13,7 @@ from shardviz._read.live import live_tensors
 from shardviz._read.members import is_tensor, is_torch, is_torch_optimizer
 from shardviz._read.objects import Found, found_among
 from shardviz._records.bulk import collector_paused
-from shardviz._records.snapshot import Snapshot
+from shardviz._records.snapshot import ALL_ARRAYS, Snapshot
 
 
 class Inspection(NamedTuple):
@@ -43,7 +43,7 @@ def inspect_devices() -> Inspection:
     """All that is on the devices now."""
     modules: Modules = {}
     found, variables = live_tensors(modules)
-    inspection = _described("On the devices", found, modules)
+    inspection = _described(ALL_ARRAYS, found, modules)
     snapshot = replace(inspection.snapshot, usage=device_usage(), variables=variables)
     return inspection._replace(snapshot=snapshot)
 

@@ -10,14 +10,34 @@ from typing import Any, NamedTuple
 
 from shardviz._model.roles import Role
 from shardviz._model.structure import Structure
+from shardviz._records import words
 from shardviz._records.dtypes import ITEMSIZES, bits_of, is_float
-from shardviz._records.errors import warn
 from shardviz._records.tensor import TensorLayout
 
 _WHOLE = 2**62
 _HEADS = ("lm_head", "embed_out")
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 _LISTS = ("modules_to_not_convert", "llm_int8_skip_modules", "ignore", "ignored_layers")
+_GROUP_KEYS = (
+    "bits w_bit group_size q_group_size dynamic modules_in_block_to_quantize zero_point sym "
+    "version format checkpoint_format pack_dtype backend meta desc_act act_group_aware "
+    "static_groups true_sequential damp_percent dataset tokenizer batch_size pad_token_id "
+    "model_seqlen max_input_length cache_block_outputs block_name_to_quantize "
+    "module_name_preceding_first_block model_name_or_path model_file_base_name use_cuda_fp16 "
+    "use_exllama disable_exllama exllama_config do_fuse fuse_max_seq_len modules_to_fuse"
+)
+_KEYS = {
+    "fp8": "weight_block_size scale_fmt expert_dtype fmt activation_scheme",
+    "fbgemm_fp8": "activation_scale_ub",
+    "mxfp4": "",
+    "bitsandbytes": "load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit llm_int8_threshold "
+    "bnb_4bit_use_double_quant bnb_4bit_quant_type bnb_4bit_quant_storage bnb_4bit_compute_dtype",
+    "gptq": _GROUP_KEYS,
+    "awq": _GROUP_KEYS,
+    "compressed-tensors": "config_groups format version quantization_status kv_cache_scheme "
+    "global_compression_ratio run_compressed use_optimized_inference",
+}
+"""For each method, the keys that are followed, or known not to change the size of a weight."""
 
 
 class _Scheme(NamedTuple):
@@ -29,50 +49,76 @@ class _Scheme(NamedTuple):
     covers: Callable[[Role, TensorLayout], bool] = lambda role, tensor: True
 
 
-def quantised(structure: Structure, config: Mapping[str, Any]) -> dict[str, TensorLayout]:
-    """The weights that change, by name."""
-    method = config.get("quant_method") or "bitsandbytes"
-    method = str(getattr(method, "value", method)).lower()
+_FP4_EXPERTS = _Scheme("float4_e2m1fn", (1, 32), 1, lambda role, _: role.expert)
+
+
+def quantised(
+    structure: Structure, config: Mapping[str, Any], prefix: str = ""
+) -> dict[str, TensorLayout]:
+    """The weights that change, by name. `prefix` is the name of the module that has the config."""
+    method = _known_method(config)
     try:
-        scheme = _SCHEMES[method](config)
+        schemes = [_FP4_EXPERTS] if config.get("expert_dtype") == "fp4" else []
+        schemes.append(scheme := _SCHEMES[method](config))
         if scheme.dtype not in ITEMSIZES or not all(
             type(size) is int and size > 0 for size in scheme.block
         ):
             raise ValueError
-        listed = [each for key in _LISTS for each in config.get(key) or ()]
-        for rule, overrides in (config.get("dynamic") or {}).items():  # GPTQ's, by regex
-            if not rule.startswith("-:") and overrides:
-                raise ValueError
-            listed += [f"re:{rule[2:]}"] * rule.startswith("-:")
-        is_skipped = _skipping(listed)
-        only = [name for some in config.get("modules_in_block_to_quantize") or () for name in some]
-        is_chosen = _skipping(only) if only else lambda _: True
+        is_chosen = _chosen_layers(config)
     except (LookupError, TypeError, ValueError, AttributeError, re.error):
-        warn(
-            f"The config's quantisation ({method}) is not one that a plan can follow, so the "
-            "weights are counted unquantised. Plan the safetensors files to count what is stored."
-        )
-        return {}
+        raise _cannot_follow(f"these settings of {method}") from None
     changed = {}
     for tensor in structure.tensors:
         role = structure.roles.get(tensor.name)
         if not (isinstance(role, Role) and _is_linear(role, tensor)):
             continue
-        if scheme.covers(role, tensor) and is_chosen(role.layer) and not is_skipped(role.layer):
-            blocks = _blocks(tensor, role, scheme.block)
+        own = next((each for each in schemes if each.covers(role, tensor)), None)
+        if own and role.layer.startswith(prefix) and is_chosen(role.layer.removeprefix(prefix)):
             changed[tensor.name] = replace(
                 tensor,
-                dtype=scheme.dtype,
-                itemsize=ITEMSIZES[scheme.dtype],
-                scale_nbytes=math.ceil(blocks * scheme.block_nbytes),
+                dtype=own.dtype,
+                itemsize=ITEMSIZES[own.dtype],
+                scale_nbytes=math.ceil(_blocks(tensor, role, own.block) * own.block_nbytes),
             )
     return changed
+
+
+def _known_method(config: Mapping[str, Any]) -> str:
+    """Raises for any key that is set and not understood, since it may change every size."""
+    method = config.get("quant_method") or "bitsandbytes"
+    method = str(getattr(method, "value", method)).lower()
+    if method not in _KEYS:
+        raise _cannot_follow(f"the method {method!r:.40}")
+    known = {"quant_method", *_LISTS, *_KEYS[method].split()}
+    unknown = [f"{k}={value!r:.40}" for k, value in config.items() if value and k not in known]
+    if unknown:
+        raise _cannot_follow(words.some(unknown))
+    return method
+
+
+def _cannot_follow(what: str) -> ValueError:
+    return ValueError(
+        f"The config is quantised with {what}, which a plan can't follow. Plan the safetensors "
+        'files to count what they store, or give a dtype, such as "bf16", for all weights.'
+    )
+
+
+def _chosen_layers(config: Mapping[str, Any]) -> Callable[[str], bool]:
+    listed = [each for key in _LISTS for each in config.get(key) or ()]
+    for rule, overrides in (config.get("dynamic") or {}).items():  # GPTQ's, by regex
+        if rule.startswith("-:"):
+            listed.append(f"re:{rule[2:]}")
+        elif overrides:
+            raise ValueError
+    only = [name for some in config.get("modules_in_block_to_quantize") or () for name in some]
+    is_skipped, is_among_only = _matcher(listed), _matcher(only)
+    return lambda layer: not is_skipped(layer) and (not only or is_among_only(layer))
 
 
 def _is_linear(role: Role, tensor: TensorLayout) -> bool:
     is_table = role.part in ("vocabulary", "table")
     is_delicate = role.layer.rpartition(".")[2] in _HEADS + _ROUTERS
-    return is_float(tensor.dtype) and not (is_table or is_delicate)
+    return is_float(tensor.dtype) and tensor.itemsize > 1 and not (is_table or is_delicate)
 
 
 def _blocks(tensor: TensorLayout, role: Role, block: tuple[int, int]) -> int:
@@ -80,24 +126,27 @@ def _blocks(tensor: TensorLayout, role: Role, block: tuple[int, int]) -> int:
     return math.prod(-(-size // steps.get(dim, 1)) for dim, size in enumerate(tensor.shape))
 
 
-def _skipping(names: list[str]) -> Callable[[str], bool]:
+def _matcher(names: list[str]) -> Callable[[str], bool]:
     """Configs list modules by whole name, by any run of its parts, by glob, or as "re:" regex."""
     patterns = [re.compile(name.removeprefix("re:")) for name in names if name.startswith("re:")]
     patterns += [re.compile(fnmatch.translate(f"{name}*")) for name in names if "*" in name]
     plain = {name.strip(".") for name in names}
 
     @cache
-    def is_skipped(layer: str) -> bool:
+    def matches(layer: str) -> bool:
         parts = layer.split(".")
         runs = (".".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j))
         return not plain.isdisjoint(runs) or any(pattern.match(layer) for pattern in patterns)
 
-    return is_skipped
+    return matches
 
 
 def _fp8(config: Mapping[str, Any]) -> _Scheme:
     outputs, inputs = config.get("weight_block_size") or (_WHOLE, _WHOLE)
-    return _Scheme("float8_e4m3fn", (outputs, inputs), 4)
+    if config.get("expert_dtype") not in (None, "fp8", "fp4"):
+        raise ValueError
+    scale = {"float": 4, "ue8m0": 1}[config.get("scale_fmt") or "float"]
+    return _Scheme("float8_e4m3fn", (outputs, inputs), scale)
 
 
 def _bitsandbytes(config: Mapping[str, Any]) -> _Scheme:
@@ -135,7 +184,7 @@ def _compressed_tensors(config: Mapping[str, Any]) -> _Scheme:
 _SCHEMES: dict[str, Callable[[Mapping[str, Any]], _Scheme]] = {
     "fp8": _fp8,
     "fbgemm_fp8": lambda _: _Scheme("float8_e4m3fn", (1, _WHOLE), 4),
-    "mxfp4": lambda _: _Scheme("float4_e2m1fn", (1, 32), 1, lambda role, _: role.expert),
+    "mxfp4": lambda _: _FP4_EXPERTS,
     "bitsandbytes": _bitsandbytes,
     "gptq": _in_groups,
     "awq": _in_groups,

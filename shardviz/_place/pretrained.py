@@ -84,9 +84,9 @@ def _transformers_model(
     scheme = declared_quantisation(config)
     for each in (config, config.get_text_config()):  # once loaded, it is no longer quantised
         vars(each).pop("quantization_config", None)
-    if scheme and scheme.get("quant_method") != "fp8":
+    if scheme and (method := scheme.get("quant_method", "a method that it doesn't name")) != "fp8":
         raise ValueError(
-            f"{checkpoint.name} is quantised with {scheme.get('quant_method', 'bitsandbytes')}, "
+            f"{checkpoint.name} is quantised with {method}, "
             "and only fp8 can be dequantised into shards. Load an unquantised version of it."
         )
     dtype = dtype or declared_dtype(config) or checkpoint.dtype or "float32"

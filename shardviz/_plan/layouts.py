@@ -29,8 +29,7 @@ def lay_out(
 ) -> Snapshot:
     capacity = None if chip is None else chip_of(chip)
     assignment = Assignment(sharder, model.structure, DeviceMesh.of_sizes(sizes))
-    # Quantised weights can't be trained, and load_pretrained gives them dequantised.
-    weights = model.with_quantised_weights() if optimizer is None else model.snapshot
+    weights = model.as_held(is_training=optimizer is not None)
     tensors = assignment.layouts(weights.tensors, abstract=True)
     if optimizer is not None:
         tensors += training_state(model, optimizer, assignment)

@@ -24,7 +24,7 @@ from shardviz._sharders.asking import Sharder
 
 _USUAL_LENGTH = 4096
 _QUANTISED = (
-    "The weights count as quantised, as a serving engine holds them. shardviz itself runs only "
+    "The weights count as quantised, as another engine holds them. shardviz itself runs only "
     'dequantised ones: for those, pass dtype="bf16".'
 )
 _HEADLESS = (
@@ -106,7 +106,8 @@ class Planner:
     def is_quantised(self, terms: Terms) -> bool:
         shapes: Blueprint = self.shapes(terms.dtype)
         is_narrow = terms.dtype is not None and bits_of(terms.dtype) < 16
-        return is_narrow or (bool(shapes.quantised) and isinstance(terms.job, Serving))
+        held = shapes.as_held(isinstance(terms.job, Training)) if terms.job else shapes.snapshot
+        return is_narrow or held is not shapes.snapshot
 
     def work(self, terms: Terms) -> Workload:
         assert terms.job is not None

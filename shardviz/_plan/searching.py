@@ -65,7 +65,7 @@ class Searcher:
         self._is_training = isinstance(job, Training)
         if self._is_training:
             trained_weights(model)  # raises if there are none
-        snapshot = model.snapshot if self._is_training else model.with_quantised_weights()
+        snapshot = model.as_held(self._is_training)
         firsts: dict[Hashable, TensorLayout] = {}
         first_of = {t.name: firsts.setdefault(self._sort_of(t), t).name for t in snapshot.tensors}
         counts = Counter(first_of.values())

@@ -1,5 +1,6 @@
 """Puts a computation of JAX's into torch's autograd graph, as one node."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ class _Node(torch.autograd.Function):
         holder = torch.empty(1)
         vars(holder.untyped_storage())["pullback"] = pullback
         ctx.save_for_backward(holder)
+        ctx.pullback = weakref.ref(pullback)  # so that sv.show() can tell what holds its arrays
         ctx.set_materialize_grads(False)
         ctx.make, ctx.on_jax, given = make, list(map(is_on_jax, inputs)), set(map(id, inputs))
         ctx.mark_dirty(*(output for output in outputs if id(output) in given))

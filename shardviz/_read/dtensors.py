@@ -66,6 +66,8 @@ def read_dtensor(tensor: Any, blank: TensorLayout) -> TensorLayout:
         strides=tuple(dim.runs for dim in dims) if is_strided else (),
         note="; ".join(notes),
         on_meta=local.is_meta,
+        mesh_slice=() if own.axes == world.axes else tuple(own.sizes),
+        is_frozen=blank.kind == "parameter" and not tensor.requires_grad,
     )
 
 

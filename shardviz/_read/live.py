@@ -3,11 +3,13 @@
 import contextlib
 from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
 
 from shardviz._compat import jax_internals
+from shardviz._read.holders import holders_of
 from shardviz._read.leaves import Modules, is_readable, leaves
 from shardviz._read.members import Member, is_module, is_tensor, is_torch
 from shardviz._read.objects import Found, found_among
@@ -15,6 +17,7 @@ from shardviz._read.variables import (
     Reference,
     is_namespace,
     notebook_namespace,
+    own_underscores,
     parts_of,
     user_frame,
     variables_of,
@@ -35,8 +38,9 @@ def live_tensors(modules: Modules) -> tuple[list[Found], tuple[Variable, ...]]:
             variables = variables | {
                 k: v for k, v in variables_of(frame).items() if k not in variables
             }
+    variables |= own_underscores(user_frame())
     members, named = [], []
-    for reference, value in _holders(variables):
+    for reference, value in _readable(variables):
         if own := _on_devices(reference.code, value, modules):
             members += own
             named.append(Variable(reference.code, reference.code, "", reference.is_assignable))
@@ -45,14 +49,25 @@ def live_tensors(modules: Modules) -> tuple[list[Found], tuple[Variable, ...]]:
     for number, value in list(outputs.items()) if isinstance(outputs, dict) else ():
         old = [m._replace(kind="old output") for m in _on_devices(f"Out[{number}]", value, {})]
         found += _distinct(found_among(old), seen)
-    # The widest first, so that the shards of an array are known for what they are.
-    arrays = sorted(_live_arrays(), key=lambda a: (-len(a.sharding.device_set), -a.nbytes, a.shape))
-    rest = [array for array in arrays if _is_new(array, seen)]
-    unreached = [Member(f"{UNREACHED}.{i}", array, "unreached") for i, array in enumerate(rest)]
-    return found + found_among(unreached), tuple(named)
+    return found + _unreached(seen, variables), tuple(named)
 
 
-def _holders(variables: Mapping[str, Any]) -> Iterator[tuple[Reference, Any]]:
+def _unreached(listed: set[Hashable], variables: Mapping[str, Any]) -> list[Found]:
+    def read() -> list[Found]:
+        # The widest first, so that the shards of an array are known for what they are.
+        arrays = sorted(
+            _live_arrays(), key=lambda a: (-len(a.sharding.device_set), -a.nbytes, a.shape)
+        )
+        seen = set(listed)
+        rest = enumerate(array for array in arrays if _is_new(array, seen))
+        return found_among([Member(f"{UNREACHED}.{i}", array, "unreached") for i, array in rest])
+
+    large = {id(tensor.value) for tensor in read() if not tensor.layout.is_tiny}
+    holders = holders_of(large, variables) if large else {}
+    return [t._replace(layout=replace(t.layout, holder=holders.get(id(t.value)))) for t in read()]
+
+
+def _readable(variables: Mapping[str, Any]) -> Iterator[tuple[Reference, Any]]:
     """The variables that `show` could read, and such values inside objects of the user's own."""
     queue = deque((Reference(name), value) for name, value in variables.items())
     seen: set[int] = set()
@@ -60,13 +75,13 @@ def _holders(variables: Mapping[str, Any]) -> Iterator[tuple[Reference, Any]]:
         if not queue:
             return
         reference, value = queue.popleft()
-        if id(value) in seen or is_namespace(value):
+        is_new, readable = id(value) not in seen, is_readable(value)
+        if is_namespace(value) or (reference.steps and not is_new):
             continue
         seen.add(id(value))
-        readable = is_readable(value)
         if readable:
             yield reference, value
-        if len(reference.steps) < _MAX_DEPTH and not is_module(value):
+        if is_new and len(reference.steps) < _MAX_DEPTH and not is_module(value):
             # What a readable container holds is read with it, unless that is an object to open.
             parts = parts_of(reference, value)
             queue += (part for part in parts if not (readable and is_readable(part[1])))
@@ -89,15 +104,33 @@ def _on_devices(name: str, value: object, modules: Modules) -> list[Member]:
 
 
 def _distinct(found: list[Found], seen: set[Hashable]) -> list[Found]:
-    """Without what has no memory of its own: deleted arrays, views, and what is listed."""
+    """Without what has no memory of its own: deleted arrays, views, and what is listed.
+
+    Another object with the very same memory becomes an alias.
+    """
     placed = (tensor for tensor in found if tensor.layout.placement.mesh and not tensor.is_view)
     widest_first = sorted(placed, key=lambda tensor: -tensor.layout.placement.device_count)
-    kept = {id(tensor) for tensor in widest_first if _is_new(tensor.array, seen)}
-    return [t for t in found if id(t) in kept or t.layout.placement.memory == "host"]
+    firsts: dict[Hashable, Found] = {}
+    aliases: dict[int, list[str]] = {}
+    for tensor in widest_first:
+        memory = frozenset(_buffers(tensor.array)), tensor.layout.shape
+        if _is_new(tensor.array, seen):
+            firsts[memory], aliases[id(tensor)] = tensor, list(tensor.layout.aliases)
+        elif memory in firsts:
+            aliases[id(firsts[memory])] += tensor.layout.names
+    return [
+        t._replace(layout=replace(t.layout, aliases=tuple(aliases.get(id(t), t.layout.aliases))))
+        for t in found
+        if id(t) in aliases or t.layout.placement.memory == "host"
+    ]
+
+
+def _buffers(array: Any) -> set[Hashable]:
+    return jax_internals.buffers(array) if isinstance(array, jax.Array) else {id(array)}
 
 
 def _is_new(array: Any, seen: set[Hashable]) -> bool:
-    buffers = jax_internals.buffers(array) if isinstance(array, jax.Array) else {id(array)}
+    buffers = _buffers(array)
     is_new = not buffers <= seen
     seen |= buffers
     return is_new

@@ -1,5 +1,6 @@
 """Reads where each distinct tensor of an object lies."""
 
+import sys
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import cache
@@ -10,7 +11,7 @@ from shardviz._read.jax_arrays import read_array
 from shardviz._read.leaves import leaves
 from shardviz._read.members import Member, is_torch
 from shardviz._records.placement import full_spec
-from shardviz._records.tensor import TensorLayout
+from shardviz._records.tensor import GATHERED, TensorLayout
 
 
 class Found(NamedTuple):
@@ -52,7 +53,7 @@ def find(obj: object) -> list[Found]:
 def found_among(members: list[Member], gradients: bool = False) -> list[Found]:
     groups = _tied_groups(_uniquely_named(members))
     if gradients:
-        groups += _gradients(groups)
+        groups += _gradients(groups) + _gathered(groups)
     layouts = list(map(_layout, groups))
     if any(layout.placement.is_on_ranks for layout in layouts):
         from shardviz._read.dtensors import among_ranks
@@ -68,6 +69,20 @@ def _gradients(groups: list[list[Member]]) -> list[list[Member]]:
         for first in firsts
         if first.kind == "parameter" and is_torch(first.value)
         if first.value.is_leaf and first.value.grad is not None
+    ]
+
+
+def _gathered(groups: list[list[Member]]) -> list[list[Member]]:
+    if "torch.distributed.fsdp" not in sys.modules:
+        return []
+    from shardviz._compat import torch_distributed
+
+    weights = {id(group[0].value): group[0] for group in groups if group[0].kind == "parameter"}
+    return [
+        [Member(weights[number].name + suffix, value, "gathered", parameter=weights[number].value)]
+        for number, weight, grad in torch_distributed.gathered(weights)
+        for suffix, value in ((GATHERED, weight), (f"{GATHERED}.grad", grad))
+        if value is not None
     ]
 
 

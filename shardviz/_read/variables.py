@@ -6,7 +6,7 @@ import inspect
 import keyword
 import re
 import sys
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from types import FrameType, ModuleType
@@ -39,10 +39,13 @@ class Reference(NamedTuple):
         )
 
     def follow(self, variables: Mapping[str, Any]) -> Any:
-        value = variables[self.variable]
-        for is_attribute, key in self.steps:
-            value = getattr(value, key) if is_attribute else value[key]
-        return value
+        """None if the way is no longer there."""
+        with contextlib.suppress(LookupError, AttributeError, TypeError):
+            value = variables[self.variable]
+            for is_attribute, key in self.steps:
+                value = getattr(value, key) if is_attribute else value[key]
+            return value
+        return None
 
 
 def user_frame() -> FrameType | None:
@@ -70,9 +73,28 @@ def variables_of(frame: FrameType | None, local: bool = True) -> dict[str, Any]:
     }
 
 
-def notebook_namespace() -> dict[str, Any]:
+def notebook_shell() -> Any:
     ipython = sys.modules.get("IPython")
-    return getattr(ipython and ipython.get_ipython(), "user_ns", {})
+    return ipython and ipython.get_ipython()
+
+
+def notebook_namespace() -> dict[str, Any]:
+    return getattr(notebook_shell(), "user_ns", {})
+
+
+def history() -> list[Any]:
+    """The values that a notebook keeps of its cells."""
+    hidden = getattr(notebook_shell(), "user_ns_hidden", {})
+    return [value for name, value in hidden.items() if _HISTORY.fullmatch(name)]
+
+
+def own_underscores(frame: FrameType | None) -> dict[str, Any]:
+    """`_` and `__`, where the user's code or Python's own prompt has set them."""
+    if frame is None:
+        return {}
+    kept = set(map(id, history()))
+    scope = ChainMap(frames.local_variables(frame), frame.f_globals, frame.f_builtins)
+    return {n: scope[n] for n in ("_", "__") if n in scope and id(scope[n]) not in kept}
 
 
 def names_in_current_call(frame: FrameType) -> set[str]:
@@ -126,9 +148,16 @@ def is_namespace(value: object) -> bool:
     return type(value) is dict and "__builtins__" in value
 
 
+def is_ipythons(cls: type) -> bool:
+    return not _packages(cls).isdisjoint(("IPython", "ipykernel"))
+
+
 def _is_machinery(cls: type) -> bool:
-    packages = (str(base.__module__).partition(".")[0] for base in cls.__mro__)
-    return not {"IPython", "ipykernel", "shardviz"}.isdisjoint(packages)
+    return is_ipythons(cls) or "shardviz" in _packages(cls)
+
+
+def _packages(cls: type) -> set[str]:
+    return {str(base.__module__).partition(".")[0] for base in cls.__mro__}
 
 
 def _attributes(value: object) -> dict[str, Any]:
@@ -198,14 +227,13 @@ class Rebinding:
         self.is_found = bool(self._whole or (self._parts and all(self._parts.values())))
 
     def latest(self) -> Any:
+        """None for a variable that has been deleted."""
         variables = variables_of(self._frame)
 
         def follow(old: object, ways: list[Reference]) -> object:
-            for way in ways:
-                with contextlib.suppress(LookupError, AttributeError, TypeError):  # it was deleted
-                    if (new := way.follow(variables)) is not old and new is not None:
-                        return new
-            return old
+            found = [way.follow(variables) for way in ways]
+            changed = [new for new in found if new is not old]
+            return next((new for new in changed if new is not None), None) if changed else old
 
         if not self._parts:
             return follow(self._obj, self._whole)

@@ -79,6 +79,9 @@ def _decode(hint: Any, value: object, where: str) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         return None if value is None else _decode(arguments[0], value, where)
+    if origin is typing.Literal:
+        _require(value in arguments, f"{where} is {value!r:.40}, not one of {arguments}")
+        return value
     if origin is tuple:
         if not isinstance(value, list):
             raise FormatError(f"is damaged: {where} is not a list")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from shardviz._records.jobs import Job
 from shardviz._records.placement import Spec
+from shardviz._records.tensor import Holder
 
 Specs = tuple[tuple[str, Spec], ...]
 Uses = tuple[tuple[str, str], ...]
@@ -45,8 +46,23 @@ class Initialize:
 
 
 @dataclass(frozen=True)
-class ClearOutputs:
-    """Empty the notebook's `Out`."""
+class Release:
+    """Have this holder let go of its arrays."""
+
+    holder: Holder
+
+
+@dataclass(frozen=True)
+class Reshard:
+    """Have FSDP2 free the weights that it has gathered."""
+
+    is_partial: bool
+    """True if `reshard_after_forward` is a number, which leaves shards that only a gather frees."""
+
+
+@dataclass(frozen=True)
+class JoinMesh:
+    """Put DTensors that are on a slice of the mesh on all of it."""
 
 
 @dataclass(frozen=True)
@@ -104,8 +120,9 @@ class SplitResult:
     transform: str
 
 
-LayoutRemedy = Shard | Respec | Retie | UseResult | Initialize | ClearOutputs | PlanAgain
+LayoutRemedy = Shard | Respec | Retie | UseResult | Initialize | Release | PlanAgain
 ProgramRemedy = (
     UseStrategy | KeepBatchSplit | Constrain | MapOverShards | SplitGradients | SplitResult
 )
-Remedy = LayoutRemedy | ProgramRemedy | SplitEvenly
+RankRemedy = SplitEvenly | Reshard | JoinMesh
+Remedy = LayoutRemedy | ProgramRemedy | RankRemedy

@@ -12,12 +12,12 @@ from shardviz._records import estimate_schema
 from shardviz._records.chips import CHIPS, Chip
 from shardviz._records.placement import DeviceMesh, Placement
 from shardviz._records.snapshot import DeviceUsage, Snapshot
-from shardviz._records.tensor import Heads, OutsideFsdp, TensorLayout
+from shardviz._records.tensor import Heads, Holder, HolderKind, OutsideFsdp, TensorLayout
 from shardviz._records.types import Kind
 
 FORMAT = "shardviz-layout"
-VERSION = 2
-"""Version 2 only adds optional fields, so a layout that has none of them is written as 1."""
+VERSION = 3
+"""Each version so far has only added optional fields, so one reader takes them all."""
 
 
 class SavedMesh(TypedDict):
@@ -48,6 +48,11 @@ class SavedOutsideFsdp(TypedDict):
     late: NotRequired[bool]
 
 
+class SavedHolder(TypedDict):
+    kind: HolderKind
+    variables: tuple[str, ...]
+
+
 class SavedTensor(TypedDict):
     name: str
     shape: tuple[int, ...]
@@ -67,6 +72,9 @@ class SavedTensor(TypedDict):
     on_meta: NotRequired[bool]  # since version 2
     outside_fsdp: NotRequired[SavedOutsideFsdp]  # since version 2
     has_style: NotRequired[bool]  # since version 2
+    mesh_slice: NotRequired[tuple[str, ...]]  # since version 3
+    frozen: NotRequired[bool]  # since version 3
+    holder: NotRequired[SavedHolder]  # since version 3
 
 
 class SavedChip(TypedDict):
@@ -116,12 +124,9 @@ def to_saved(snapshot: Snapshot) -> Mapping[str, Any]:
         link=(chip.link, 0)
     )
     estimate = snapshot.estimate and estimate_schema.to_saved(snapshot.estimate)
-    has_sums = any(placement.unreduced for placement in placements)
-    has_more = any(tensor.scale_nbytes or tensor.strides for tensor in snapshot.tensors)
-    is_new = usage or estimate or has_sums or has_more or snapshot.has_ranks
     return {
         "format": FORMAT,
-        "version": VERSION if is_new else 1,
+        "version": VERSION,
         "meshes": [
             {"axes": mesh.axes, "ids": list(mesh.ids)}
             | _unless_usual(platform=(mesh.platform, ""), named=(mesh.named, True))
@@ -151,7 +156,7 @@ def to_saved(snapshot: Snapshot) -> Mapping[str, Any]:
 
 
 def _saved_tensor(tensor: TensorLayout, placement: int) -> dict[str, Any]:
-    heads, outside = tensor.heads, tensor.outside_fsdp
+    heads, outside, holder = tensor.heads, tensor.outside_fsdp, tensor.holder
     saved_outside = outside and {
         "module": outside.module,
         "like": outside.like,
@@ -180,6 +185,9 @@ def _saved_tensor(tensor: TensorLayout, placement: int) -> dict[str, Any]:
         on_meta=(tensor.on_meta, False),
         outside_fsdp=(saved_outside, None),
         has_style=(tensor.has_style, True),
+        mesh_slice=(tensor.mesh_slice, ()),
+        frozen=(tensor.is_frozen, False),
+        holder=(holder and {"kind": holder.kind, "variables": holder.variables}, None),
     )
 
 
@@ -219,7 +227,7 @@ def snapshot_from(saved: SavedLayout, placements: list[Placement]) -> Snapshot:
 
 
 def _tensor_from(saved: SavedTensor, placements: list[Placement]) -> TensorLayout:
-    heads, outside = saved.get("heads"), saved.get("outside_fsdp")
+    heads, outside, holder = saved.get("heads"), saved.get("outside_fsdp"), saved.get("holder")
     return TensorLayout(
         name=saved["name"],
         shape=saved["shape"],
@@ -239,6 +247,9 @@ def _tensor_from(saved: SavedTensor, placements: list[Placement]) -> TensorLayou
         on_meta=saved.get("on_meta", False),
         outside_fsdp=_outside_from(outside) if outside else None,
         has_style=saved.get("has_style", True),
+        mesh_slice=saved.get("mesh_slice", ()),
+        is_frozen=saved.get("frozen", False),
+        holder=Holder(holder["kind"], holder["variables"]) if holder else None,
     )
 
 

@@ -17,6 +17,8 @@ from shardviz._records.placement import RANK, Device, DeviceMesh, Placement
 from shardviz._records.tensor import TensorLayout
 
 MAX_TENSORS = 300_000
+ALL_ARRAYS = "On the devices"
+"""The title of a snapshot whose names start with the user's variables."""
 
 Match = str | re.Pattern[str]
 

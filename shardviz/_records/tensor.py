@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from shardviz._records.placement import Placement, Spec
 from shardviz._records.types import Kind, Shape
 
 MAX_PIECES = 2**17
+GATHERED = ".gathered"
+"""Follows a weight's name in that of the copy which FSDP2 has gathered."""
 _TINY_VECTOR_BYTES = 2**16
 _TINY_BYTES = 2**8
 
@@ -70,6 +72,18 @@ class OutsideFsdp:
     """True if FSDP has that module already, so that no further call can take it."""
 
 
+HolderKind = Literal["variable", "graph", "history", "traceback", "garbage"]
+
+
+@dataclass(frozen=True)
+class Holder:
+    """What keeps an array alive that no variable names."""
+
+    kind: HolderKind
+    variables: tuple[str, ...] = ()
+    """Those through which it is reached."""
+
+
 @dataclass(frozen=True, slots=True, repr=False)
 class TensorLayout:
     """Where one tensor lies. Get one from a Layout: `sv.layout(model)["lm_head.weight"]`."""
@@ -102,6 +116,11 @@ class TensorLayout:
     outside_fsdp: OutsideFsdp | None = field(default=None, kw_only=True)
     has_style: bool = field(default=True, kw_only=True)
     """Among DTensors, whether `parallelize_module` can split its kind of layer."""
+    mesh_slice: tuple[str, ...] = field(default=(), kw_only=True)
+    """For a DTensor whose own mesh is a slice, such as `mesh["dp"]`, that one's axes."""
+    is_frozen: bool = field(default=False, kw_only=True)
+    """True for a DTensor parameter that gets no gradient."""
+    holder: Holder | None = field(default=None, kw_only=True)
     follows: Follower | None = field(default=None, compare=False)
     """For an adapter of a live model, its layer's weight."""
 

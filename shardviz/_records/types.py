@@ -17,6 +17,7 @@ Kind = Literal[
     "optimizer state",
     "master copy",
     "cache",
+    "gathered",  # FSDP2 holds it beside a weight's shard
     "old output",  # only the notebook's `Out` holds it
     "unreached",  # no variable does
 ]
@@ -25,4 +26,5 @@ Kind = Literal[
 TRAINING_KINDS: tuple[Kind, ...] = ("gradient", "optimizer state", "master copy")
 """What training keeps for each parameter."""
 UNTRAINED_KINDS: tuple[Kind, ...] = ("buffer", "attribute")
-LOOSE_KINDS: tuple[Kind, ...] = ("old output", "unreached")
+LOOSE_KINDS: tuple[Kind, ...] = ("gathered", "old output", "unreached")
+"""What takes memory, but can't be moved, and so isn't judged."""

@@ -94,3 +94,8 @@ def printable(text: str) -> str:
 def quoted(text: str) -> str:
     """Text as a Python string literal."""
     return json.dumps(text, ensure_ascii=False) if text.isprintable() else repr(text)
+
+
+def mesh_slice(axes: Iterable[str]) -> str:
+    """As torch code slices a DeviceMesh."""
+    return f"mesh[{', '.join(map(quoted, axes))}]"

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from shardviz._analysis.memory import MemoryUse, bytes_by_part
+from shardviz._analysis.memory import MemoryUse, held_by_part
 from shardviz._records import words
 from shardviz._records.placement import device_name
-from shardviz._records.snapshot import Snapshot
+from shardviz._records.snapshot import ALL_ARRAYS, Snapshot
 from shardviz._records.types import TRAINING_KINDS
 from shardviz._views.page import Bar, Block, Line, Span, muted, swatch
 
@@ -19,8 +19,8 @@ PART_COLORS = {
     "gathered weights": "#a9c5ea",
     "logits": "#e07b7b",
     "temporaries": "#e07b7b",
+    "other arrays": "#8fa1ba",
 }
-_OTHER_COLOR = "#8fa1ba"
 _MAX_USAGE_BARS = 8
 
 
@@ -39,7 +39,7 @@ def budget(snapshot: Snapshot, fullest: int) -> list[Block]:
     chip = snapshot.chip
     if chip is None and all(tensor.kind not in TRAINING_KINDS for tensor in snapshot.tensors):
         return []
-    held = +bytes_by_part((tensor, 1) for tensor in snapshot.tensors)
+    held = held_by_part(snapshot)
     if chip is None and len(held) < 2:
         return []
     scale = max(held.total(), chip.memory if chip else 1)
@@ -62,16 +62,19 @@ def budget(snapshot: Snapshot, fullest: int) -> list[Block]:
                 f"{words.size(chip.memory)} on {words.one(chip.name)}",
             )
         )
-    return [*blocks, muted("Activations are not counted.")]
+    return (
+        blocks if snapshot.title == ALL_ARRAYS else [*blocks, muted("Activations are not counted.")]
+    )
 
 
 def usage(snapshot: Snapshot, memory: MemoryUse) -> list[Block]:
     """What the fullest devices themselves report, against their limits."""
     fullest = sorted(snapshot.usage, key=lambda each: -each.used / each.limit)[:_MAX_USAGE_BARS]
     blocks: list[Block] = []
+    other = PART_COLORS["other arrays"]
     for device, used, limit in sorted(fullest):
         listed = min(used, memory.devices.get(device, 0))
-        parts = ((listed / limit, PART_COLORS["weights"]), ((used - listed) / limit, _OTHER_COLOR))
+        parts = ((listed / limit, PART_COLORS["weights"]), ((used - listed) / limit, other))
         text = f"{device_name(device)}: {words.size(used)} of {words.size(limit)}"
         blocks.append(Bar(parts, f"{text}, {words.size(used - listed)} not in arrays", width=120))
     which = "each device" if len(fullest) == len(snapshot.usage) else "the fullest devices"

@@ -10,7 +10,7 @@ from shardviz._records import words
 from shardviz._records.bulk import collector_paused
 from shardviz._records.finding import Finding
 from shardviz._records.placement import RANK, DeviceMesh, spec_code
-from shardviz._records.snapshot import Match, Snapshot
+from shardviz._records.snapshot import ALL_ARRAYS, Match, Snapshot
 from shardviz._records.tensor import TensorLayout
 from shardviz._records.types import LOOSE_KINDS, TRAINING_KINDS
 from shardviz._views import estimates
@@ -46,7 +46,11 @@ _COLUMNS = (
 )
 Stacks = dict[str, list[Section[TensorLayout]]]
 _MANY_ROWS = 40
-_LOOSE_GROUPS = {"old output": "kept only by Out", "unreached": "reached by no variable"}
+_LOOSE_GROUPS = {
+    "gathered": "gathered by FSDP2",
+    "old output": "kept only by Out",
+    "unreached": "reached by no variable",
+}
 
 
 @collector_paused()
@@ -80,7 +84,7 @@ def layout_page(
         ]
     table = [
         *left_out_by_match(len(shown), len(snapshot.tensors), "tensor"),
-        *_tensor_table(stacks, findings, legend),
+        *_tensor_table(stacks, findings, legend, snapshot.title == ALL_ARRAYS),
     ]
     return Page(snapshot.title, _summary(snapshot, memory, len(shown)), (*blocks, *table))
 
@@ -144,7 +148,7 @@ def _stacks(tensors: Sequence[TensorLayout], findings: Sequence[Finding]) -> Sta
     marked = marks(findings)
 
     def likeness(t: TensorLayout) -> tuple[object, ...]:
-        remarks = t.note, t.annotation, t.abstract, len(t.aliases), marked.get(t.name)
+        remarks = t.note, t.annotation, t.abstract, len(t.aliases), marked.get(t.name), t.mesh_slice
         return t.shape, t.dtype, t.placement, t.cuts, t.strides, remarks
 
     # A plan's gradients and state repeat its weights, so each kind is one group, closed at first.
@@ -159,7 +163,9 @@ def _folds(stacks: Stacks) -> list[Fold[TensorLayout]]:
     return [each for sections in stacks.values() for section in sections for each in section.folds]
 
 
-def _tensor_table(stacks: Stacks, findings: Sequence[Finding], legend: Legend) -> list[Block]:
+def _tensor_table(
+    stacks: Stacks, findings: Sequence[Finding], legend: Legend, of_variables: bool
+) -> list[Block]:
     marked, folds = marks(findings), _folds(stacks)
     heaviest = max(map(_device_share, folds))
     largest_shard = max(each.items[0].shard_nbytes for each in folds)
@@ -178,11 +184,14 @@ def _tensor_table(stacks: Stacks, findings: Sequence[Finding], legend: Legend) -
         tensor, share = each.items[0], _device_share(each)
         flags = flags_of(each)
         remarks = (
-            Span(remark, "muted")
-            for remark in (_tie(each), _annotation(tensor), _terms(tensor), tensor.note)
+            _tie(each, of_variables),
+            _annotation(tensor),
+            _terms(tensor),
+            f"on {words.mesh_slice(tensor.mesh_slice)} only" if tensor.mesh_slice else "",
+            tensor.note,
         )
         cells = (
-            Line.of(Span(name, "code"), *flags, *remarks),
+            Line.of(Span(name, "code"), *flags, *(Span(r, "muted") for r in remarks)),
             (outlines if brief else grids).small(tensor),
             shape_line(tensor),
             Line.of(f"×{len(each.items):,}" if len(each.items) > 1 else ""),
@@ -248,11 +257,21 @@ def _difference(each: Fold[TensorLayout]) -> Span:
     return Span("dtype differs", "warning") if tensor.dtype != usual.dtype else Span("")
 
 
-def _tie(each: Fold[TensorLayout]) -> str:
+def _tie(each: Fold[TensorLayout], of_variables: bool) -> str:
     aliases = each.items[0].aliases
-    if aliases and len(each.items) > 1:
+    if not aliases:
+        return ""
+    # In a model, a second name is a tie. A second variable is just a name.
+    is_tie = not of_variables or _variable(aliases[0]) == _variable(each.items[0].name)
+    if len(each.items) > 1 and is_tie:
         return f"each tied with {words.count(len(aliases), 'other')}"
-    return f"tied with {words.some(aliases, 2)}" if aliases else ""
+    if len(each.items) > 1:
+        return f"also in {words.some(list(dict.fromkeys(map(_variable, aliases))), 2)}"
+    return f"{'tied with' if is_tie else 'also named'} {words.some(aliases, 2)}"
+
+
+def _variable(name: str) -> str:
+    return name.partition(".")[0]
 
 
 def tensor_facts(tensor: TensorLayout) -> Stack:

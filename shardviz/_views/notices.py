@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shardviz._analysis.findings import LABELS, UNCHECKED
+from shardviz._analysis.findings import LABELS, UNCHECKED, WITHOUT_TICK
 from shardviz._records.finding import Finding
 from shardviz._views.page import Block, Line, Notice, Span, Stack, muted
 
@@ -12,7 +12,7 @@ def notices(findings: Sequence[Finding], if_healthy: str = "no problems found") 
     if if_healthy and all(finding.severity == "note" for finding in findings):
         if any(finding.code in UNCHECKED for finding in findings):
             blocks.append(muted("No problems were found, but not every tensor could be checked."))
-        else:
+        elif not any(finding.code in WITHOUT_TICK for finding in findings):
             blocks.append(Line.of(Span(f"✓ {if_healthy}", "good")))
     blocks += [Notice(f.severity, f.code, f.headline, f.detail, f.fix) for f in findings]
     return Stack(tuple(blocks))

@@ -23,6 +23,7 @@ _CHECKS = (
     ranks.outside_fsdp,
     ranks.plain_weights,
     ranks.stray_state,
+    ranks.mesh_slices,
     placement.mixed_meshes,
     copies.needless_copies,
     heads.cut_heads,
@@ -40,6 +41,8 @@ LABELS = {
     "on-host": "on the host",
     "outside-fsdp": "outside FSDP",
     "mixed-meshes": "other mesh",
+    "mesh-slice": "",
+    "gathered": "",
     "uneven": "",
     "replicated": "replicated",
     "partly-replicated": "copied along an axis",
@@ -64,6 +67,8 @@ LABELS = {
 """Every code, with the mark that it leaves on its rows."""
 UNCHECKED = ("unknown", "unreached")
 """The codes that say which tensors a tick doesn't cover."""
+WITHOUT_TICK = (*UNCHECKED, "mesh-slice", "gathered")
+"""The notes that may well be meant, but that a tick would talk over."""
 
 
 @collector_paused()
@@ -80,7 +85,7 @@ def findings(
         )
     found = [each for check in _CHECKS for each in check(judged)]
     found += [*capacity.over_capacity(snapshot, refit), *placement.uneven(snapshot)]
-    found += unchecked.unreached(snapshot)
+    found += [*ranks.gathered(snapshot), *unchecked.unreached(snapshot)]
     if earlier:
         named = {name for each in found if each.severity != "note" for name in each.names}
         found += (f for f in placement.no_longer_split(judged, earlier) if not named >= {*f.names})

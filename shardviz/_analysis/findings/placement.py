@@ -109,6 +109,7 @@ def uneven(snapshot: Snapshot) -> Iterator[Finding]:
     if len(snapshot.meshes) < 2 and not (lopsided or any(t.cuts for t in snapshot.tensors)):
         return
     tensors = [t for t in snapshot.tensors if not (t.is_tiny or t.placement.is_ranks_own)]
+    tensors = [tensor for tensor in tensors if tensor.kind != "gathered"]
     large = memory_use(tensors).devices.values()
     if max(large, default=0) <= _UNEVEN_RATIO * min(large, default=0):
         return

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from shardviz._analysis.findings.copies import is_large_weight, is_material
 from shardviz._analysis.findings.wording import finding, subject, total
-from shardviz._analysis.pairing import parameter_of
+from shardviz._analysis.pairing import is_gradient, parameter_of
 from shardviz._records import remedies, words
 from shardviz._records.finding import Finding
 from shardviz._records.snapshot import Snapshot
@@ -80,4 +80,52 @@ def outside_fsdp(snapshot: Snapshot) -> Iterator[Finding]:
             "Nothing averages their gradients, so in training each rank's copy drifts from the "
             "others.",
             remedies.Shard(),
+        )
+
+
+def mesh_slices(snapshot: Snapshot) -> Iterator[Finding]:
+    dtensors = snapshot.where(lambda p: p.is_on_ranks and not p.is_ranks_own)
+    trained = [t for t in dtensors if t.kind in ("parameter", "") and not t.is_frozen]
+    if len({tensor.mesh_slice for tensor in trained}) < 2:
+        return
+    if sliced := [tensor for tensor in trained if tensor.mesh_slice and not tensor.outside_fsdp]:
+        where = words.some(list(dict.fromkeys(words.mesh_slice(t.mesh_slice) for t in sliced)))
+        yield finding(
+            "mesh-slice",
+            "note",
+            sliced,
+            total(sliced),
+            f"{subject(sliced, 'is', 'are', 'DTensor')} on {where}, and not on the others' mesh.",
+            "torch's clip_grad_norm_ raises on such a mix. Each slice has its own copy, and those "
+            "stay alike only if they get the same gradients.",
+            remedies.JoinMesh(),
+        )
+
+
+def gathered(snapshot: Snapshot) -> Iterator[Finding]:
+    held = [tensor for tensor in snapshot.tensors if tensor.kind == "gathered"]
+    if weights := [tensor for tensor in held if not is_gradient(tensor)]:
+        nbytes = sum(tensor.device_share for tensor in weights)
+        yield finding(
+            "gathered",
+            "note",
+            weights,
+            nbytes,
+            f"FSDP2 holds {words.count(len(weights), 'weight')} gathered, beside the shards "
+            f"({words.size(nbytes)} on each rank).",
+            "The root module keeps them from a forward pass until the backward pass, as does any "
+            "with reshard_after_forward set to False or a number.",
+            remedies.Reshard(any(t.placement.mesh != snapshot.meshes[0] for t in weights)),
+        )
+    if gradients := list(filter(is_gradient, held)):
+        nbytes = sum(tensor.device_share for tensor in gradients)
+        yield finding(
+            "gathered",
+            "note",
+            gradients,
+            nbytes,
+            f"FSDP2 holds {words.count(len(gradients), 'gradient')} unsharded "
+            f"({words.size(nbytes)} on each rank).",
+            "It accumulates them for as long as set_requires_gradient_sync is off.",
+            None,
         )

@@ -6,6 +6,7 @@ from shardviz._analysis.findings.wording import finding, subject, total
 from shardviz._records import remedies, words
 from shardviz._records.finding import Finding
 from shardviz._records.snapshot import Snapshot
+from shardviz._records.tensor import Holder, TensorLayout
 
 
 def unknown(snapshot: Snapshot) -> Iterator[Finding]:
@@ -25,33 +26,55 @@ def unknown(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def unreached(snapshot: Snapshot) -> Iterator[Finding]:
-    for kind, headline, detail, remedy in (
-        (
-            "old output",
-            "kept only by the notebook's Out",
-            "It holds the last value of every cell that has run.",
-            remedies.ClearOutputs(),
-        ),
-        (
-            "unreached",
-            "reached by no variable",
-            "The holder may be a closure, a compiled function, the last error's traceback, or a "
-            "container too large or too deep to search.",
-            None,
-        ),
-    ):
-        tensors = [tensor for tensor in snapshot.tensors if tensor.kind == kind]
+    by_holder: dict[Holder | None, list[TensorLayout]] = {}
+    for tensor in snapshot.tensors:
+        if tensor.kind in ("old output", "unreached"):
+            holder = Holder("history") if tensor.kind == "old output" else tensor.holder
+            by_holder.setdefault(holder, []).append(tensor)
+    for holder, tensors in by_holder.items():
         if not all(tensor.is_tiny for tensor in tensors):
             held = sum(tensor.nbytes * tensor.copies for tensor in tensors)
+            how, detail = _how_held(holder)
             yield Finding.of(
                 "unreached",
                 "note",
                 tuple(tensor.name for tensor in sorted(tensors, key=lambda t: -t.nbytes)),
                 held,
-                f"{subject(tensors, 'is', 'are', 'array')} {headline} ({words.size(held)}).",
+                f"{subject(tensors, 'is', 'are', 'array')} {how} ({words.size(held)}).",
                 detail,
-                remedy,
+                remedies.Release(holder) if holder else None,
             )
+
+
+def _how_held(holder: Holder | None) -> tuple[str, str]:
+    if holder is None:
+        return (
+            "reached by no variable",
+            "The holder may be a library, a compiled function, or a container too large to search.",
+        )
+    names = words.some(holder.variables)
+    return {
+        "variable": (
+            f"reached by no variable, but held inside {names}",
+            "That may be through a closure, a compiled function or a private attribute.",
+        ),
+        "graph": (
+            f"kept by the autograd graph of {names}",
+            "A result keeps its model's weights, and until backward() all that this would need.",
+        ),
+        "history": (
+            "kept only by the notebook's Out",
+            "It holds the last value of every cell that has run.",
+        ),
+        "traceback": (
+            "kept by the last error's traceback",
+            "It holds the local variables of every function that the error passed through.",
+        ),
+        "garbage": (
+            "no longer used, and not yet freed",
+            "What has a reference cycle, as a prepared model has, waits for the garbage collector.",
+        ),
+    }[holder.kind]
 
 
 def stored_once() -> Finding:

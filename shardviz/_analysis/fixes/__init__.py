@@ -12,8 +12,8 @@ from shardviz._analysis.fixes.for_programs import program_fix
 from shardviz._analysis.fixes.for_ranks import RankFixes
 from shardviz._records.communication import Program
 from shardviz._records.finding import SEVERITIES, Finding
-from shardviz._records.remedies import ClearOutputs, ProgramRemedy, SplitEvenly
-from shardviz._records.snapshot import Snapshot
+from shardviz._records.remedies import ProgramRemedy, RankRemedy, Release
+from shardviz._records.snapshot import ALL_ARRAYS, Snapshot
 
 
 def with_fixes(
@@ -25,14 +25,18 @@ def with_fixes(
     """The findings with their code, the worst first. `earlier` may know how tensors used to lie."""
     for_layout = LayoutFixes(snapshot, earlier)
     has_ranks = snapshot.has_ranks or bool(earlier and earlier.has_ranks)
+    # Its names start with variables that only the program which saved it had.
+    is_of_other_program = snapshot.title == ALL_ARRAYS and not snapshot.of_object
 
     def code(finding: Finding) -> str:
         if isinstance(finding.remedy, ProgramRemedy):
             return program_fix(finding.remedy, program)
-        is_for_ranks = has_ranks and finding.remedy and finding.remedy != ClearOutputs()
-        if is_for_ranks or isinstance(finding.remedy, SplitEvenly):
+        if finding.remedy is None or is_of_other_program:
+            return ""
+        is_for_ranks = has_ranks and not isinstance(finding.remedy, Release)
+        if is_for_ranks or isinstance(finding.remedy, RankRemedy):
             return RankFixes(snapshot, earlier, for_layout).code(finding)
-        return for_layout.code(finding.remedy, finding.names) if finding.remedy else ""
+        return for_layout.code(finding.remedy, finding.names)
 
     fixed = (replace(finding, fix=code(finding)) for finding in found)
     return sorted(fixed, key=lambda finding: (SEVERITIES.index(finding.severity), -finding.nbytes))

@@ -19,6 +19,7 @@ from shardviz._analysis.suggestions import Suggester
 from shardviz._records import remedies
 from shardviz._records.placement import Spec
 from shardviz._records.snapshot import Snapshot, Variable
+from shardviz._records.tensor import Holder
 from shardviz._records.types import TRAINING_KINDS
 from shardviz._records.words import quoted
 
@@ -43,8 +44,8 @@ class LayoutFixes:
                 return self._use_result(names)
             case remedies.Initialize():
                 return self._initialize(names)
-            case remedies.ClearOutputs():
-                return 'get_ipython().run_line_magic("reset", "-f out")'
+            case remedies.Release(holder):
+                return self._release(holder) if self._snapshot.of_object else ""
             case remedies.PlanAgain(sizes, uses, variable, zero, job):
                 values = f"{sizes_code(sizes)}, {strategy_code(uses, zero)}"
                 code = f"{variable}, sharder = {values}"
@@ -172,6 +173,32 @@ class LayoutFixes:
             code = f"sv.interop.set_all_buffers({variable.code}, result, {{}})"
             return commented(code, variable.meaning, f"{remark}, by name")
         return self._statements({variable: "result"}, remark)
+
+    def _release(self, holder: Holder) -> str:
+        match holder.kind:
+            case "history":
+                # IPython's reset leaves the last three outputs in this table.
+                hidden = 'get_ipython().user_ns_hidden.update(_="", __="", ___="")'
+                return f'{hidden}; get_ipython().run_line_magic("reset", "-f out")'
+            case "traceback":
+                return f"import gc, sys; {' = '.join(holder.variables)} = None; gc.collect()"
+            case "garbage":
+                return "import gc; gc.collect()"
+            case "graph":
+                return self._detach(holder.variables)
+        return ""
+
+    def _detach(self, variables: Sequence[str]) -> str:
+        """No fix deletes a model, which may have stored a result on itself."""
+        tensors = self._snapshot.by_name
+        weights = (name for name, tensor in tensors.items() if tensor.kind == "parameter")
+        if not {name.partition(".")[0] for name in weights}.isdisjoint(variables):
+            return ""
+        lines = [f"{v} = {v}.detach()" if v in tensors else f"del {v}" for v in variables]
+        deletes = any(variable not in tensors for variable in variables)
+        return commented(
+            "; ".join(lines), "first take out what you need, detached" if deletes else ""
+        )
 
     def _initialize(self, names: Sequence[str]) -> str:
         owners = self.by_variable(names)

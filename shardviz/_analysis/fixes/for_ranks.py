@@ -17,8 +17,8 @@ from shardviz._records import remedies
 from shardviz._records.finding import Finding
 from shardviz._records.placement import DeviceMesh, Placement, Spec
 from shardviz._records.snapshot import Snapshot, Variable
-from shardviz._records.tensor import TensorLayout
-from shardviz._records.words import quoted
+from shardviz._records.tensor import GATHERED, TensorLayout
+from shardviz._records.words import mesh_slice, quoted
 
 _MESH = "mesh is your DeviceMesh"
 _TENSOR = "import torch.distributed.tensor as dt; "
@@ -43,6 +43,9 @@ class RankFixes:
         self._suggester = Suggester(snapshot, earlier)
 
     def code(self, finding: Finding) -> str:
+        if isinstance(finding.remedy, remedies.Reshard):
+            weights = [name.removesuffix(GATHERED) for name in finding.names]
+            return self._resharded(weights, finding.remedy.is_partial)
         tensors = [self._snapshot.by_name[name] for name in finding.names]
         mesh, owners = self._suggester.mesh, self._owners(finding.names)
         if not (mesh and owners):
@@ -55,6 +58,8 @@ class RankFixes:
                 return self._tied(first, tensors)
             case remedies.SplitEvenly(), _:
                 return self._split_evenly(tensors[0], mesh)
+            case remedies.JoinMesh(), _:
+                return self._on_whole_mesh(first, tensors, mesh)
             case _, "on-host":
                 modules = _modules(first, [name.rpartition(".")[0] for name in names])
                 code = f"[m.to(mesh.device_type) for m in {modules}]"
@@ -80,6 +85,37 @@ class RankFixes:
                     owner = replace(variable, prefix=key, code=item)
                 owners.setdefault(owner, {})[owner.own_name(name)] = name
         return owners
+
+    def _resharded(self, weights: list[str], is_partial: bool) -> str:
+        models = self._owners(weights)
+        call = "(m.unshard(), m.reshard())" if is_partial else "m.reshard()"
+        calls = (
+            f"[{call} for m in {model.code}.modules() if isinstance(m, FSDPModule)]"
+            for model in models
+        )
+        code = f"from torch.distributed.fsdp import FSDPModule; {'; '.join(calls)}"
+        return commented(code, *(model.meaning for model in models)) if models else ""
+
+    def _on_whole_mesh(self, model: Variable, tensors: list[TensorLayout], mesh: DeviceMesh) -> str:
+        """For layers that only FSDP has taken, and that have no submodules and no ties."""
+        storage = storage_axes(self._snapshot)
+        others = [axis for axis in mesh.sizes if axis not in storage]
+        modules = {name.rpartition(".")[0] for name in self._snapshot.by_name}
+        parents = {module.rpartition(".")[0] for module in modules}
+        for tensor in tensors:
+            is_own_layer = tensor.name.rpartition(".")[0] not in parents and not tensor.aliases
+            is_fsdps = tensor.kind == "parameter" and storage.issuperset(tensor.mesh_slice)
+            if not (is_own_layer and is_fsdps and len(others) == 1):
+                return ""
+        ends = (
+            "input_fn=lambda _, xs, on: tuple(dt.DTensor.from_local(x, on) for x in xs), "
+            "output_fn=lambda _, y, on: y.to_local()"
+        )
+        is_plain = "any(not isinstance(p, dt.DTensor) for p in m.parameters(recurse=False))"
+        layers = f"m in {model.code}.modules() if {is_plain}"
+        code = f"{_TENSOR}[dt.distribute_module(m, {_sliced(mesh, others)}, {ends}) for {layers}]"
+        remark = "do it after parallelize_module, and before any fully_shard"
+        return commented(code, model.meaning, _MESH, remark)
 
     def _materialised(self, model: Variable, names: Collection[str]) -> str:
         own = (t for t in self._snapshot.tensors if t.name.startswith(model.prefix))
@@ -228,7 +264,7 @@ def _style(module: str) -> str:
 
 def _sliced(mesh: DeviceMesh, axes: Iterable[str]) -> str:
     names = list(axes)
-    return "mesh" if len(names) in (0, len(mesh.axes)) else f"mesh[{', '.join(map(quoted, names))}]"
+    return "mesh" if len(names) in (0, len(mesh.axes)) else mesh_slice(names)
 
 
 def _moved(
