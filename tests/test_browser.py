@@ -1,3 +1,4 @@
+import jax
 import nbformat
 import numpy as np
 import pytest
@@ -7,10 +8,11 @@ from playwright.sync_api import expect
 
 import shardviz as sv
 from lab import Tab
+from shardviz._analysis.buffers import like_buffers
 from shardviz._analysis.folding import fold
 from shardviz._records.placement import DeviceMesh, Placement
 from shardviz._records.snapshot import Snapshot
-from support import names_in_layers, planned
+from support import llama, names_in_layers, planned
 
 TREE = """
 import jax, numpy as np, shardviz as sv
@@ -257,3 +259,42 @@ def test_captions_are_readable_in_the_dark(jupyterlab, browser):
         return pen.getImageData(0, 0, 1, 1).data[0];
     }"""
     assert tab.page.locator(".shardviz caption").first.evaluate(red) > 128
+
+
+@pytest.fixture(scope="module")
+def traces():
+    mesh = sv.Mesh({"data": 2, "model": 4})
+    ids = jax.ShapeDtypeStruct((8, 16), "int32")
+    sharders = sv.ParallelSharder(fsdp="data", tensor="model"), sv.ParallelSharder(tensor="model")
+    return [sv.trace(llama(), ids, mesh=mesh, sharder=each, grad=True) for each in sharders]
+
+
+def opened(browser, result, **options):
+    tab = Tab(browser, **options)
+    tab.page.set_content(result.to_html())
+    return tab.page
+
+
+def test_the_other_buffers_open(browser, traces):
+    table = opened(browser, traces[0]).locator(".sv-table", has_text="live at the peak")
+    expect(table.locator(".sv-row:visible")).to_have_count(6)
+    table.get_by_role("button", name="other buffers").click()
+    expect(table.locator(".sv-row:visible")).to_have_count(
+        len(like_buffers(traces[0]._program.footprint.buffers))
+    )
+
+
+def test_a_diffs_layers_fold_in_each_table(browser, traces):
+    page = opened(browser, sv.diff(*traces))
+    expect(page.locator(".sv-header")).to_contain_text("traffic")
+    table = page.locator(".sv-table", has_text="caused by")
+    assert table.locator(".sv-nested:visible").count()
+    for heading in table.locator(".sv-heading [role=button]").all():
+        heading.click()
+    expect(table.locator(".sv-nested:visible")).to_have_count(0)
+
+
+def test_a_layout_needs_no_sideways_scrolling_in_a_narrow_notebook(browser):
+    plan = sv.plan("llama-3.1-70b", "data=32,model=8", optimizer="adamw")
+    scroll = opened(browser, plan, width=500).locator(".sv-scroll")
+    assert scroll.evaluate("box => box.scrollWidth <= box.clientWidth")

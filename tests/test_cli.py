@@ -45,3 +45,17 @@ def test_bad_input_is_one_message(capsys, request, monkeypatch, arguments, messa
 def test_help_runs_as_a_program():
     printed = subprocess.check_output([sys.executable, "-m", "shardviz", "--help"], text=True)
     assert "exit codes" in printed
+
+
+def test_counts_are_read_alike_everywhere(tmp_path):
+    job = ["--batch", "1,024", "--sequence", "8k", "--microbatches", "2**1", "--remat", "Full"]
+    saved = str(tmp_path / "a.json")
+    main(["plan", "llama-8b", "--mesh", "data=256,model=2^2", "--chip", "v5p", *job, "-o", saved])
+    expected = sv.Training(1024, 8192, "full", 2)
+    assert sv.load(saved).job == sv.Training("1,024", " 8K", "Full ", "2") == expected
+    assert len(sv.load(saved).device_nbytes) == 1024
+    assert len(sv.plan("llama-8b", "data=1,024, model=2").device_nbytes) == 2048
+    assert sv.search("llama-8b", expected, chip="v5p", devices="2^7")[0].devices == 128
+    for text in ("1,5", "8.5k", "0", "1 024"):
+        with pytest.raises(ValueError, match="batch is a whole number"):
+            sv.Training(text)

@@ -335,3 +335,14 @@ def test_a_fix_shards_a_module_that_is_called(grid):
     run_fix(model, "outside-fsdp", grid)
     assert codes(model) == []
     assert model(torch.ones(2, 8)).shape == (2, 8)
+
+
+def test_the_fix_for_many_adapters_is_short(grid):
+    model = peft.get_peft_model(
+        fully_shard(wide(num_hidden_layers=12), mesh=grid["dp"]),
+        peft.LoraConfig(target_modules="all-linear"),
+    )
+    code = fix(model, "outside-fsdp")
+    assert len(code) < 900
+    exec(code, {"model": model, "mesh": grid})
+    assert "outside-fsdp" not in codes(model)

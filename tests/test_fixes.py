@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import fnmatch
 import re
 
 import jax
@@ -20,7 +21,8 @@ from torch import nn
 from transformers import GPT2Config, GPT2Model
 
 import shardviz as sv
-from support import jax_mesh, llama, put
+from shardviz._analysis.fixes.globs import Globs
+from support import jax_mesh, llama, names_in_layers, put
 
 SIZES = {"data": 2, "model": 4}
 BOTH = sv.ParallelSharder(fsdp="data", tensor="model")
@@ -398,3 +400,67 @@ def test_new_adapters_follow_base_layers_that_are_stored_transposed():
         model = get_peft_model(model, lora)
     _, after, _ = paste("one-device", "model", model=model)
     assert not sv.diff(after, sv.plan(model, SIZES, BOTH))
+
+
+@pytest.mark.parametrize("name", ["x", "weights"])
+def test_the_fix_for_a_lost_gradient_passes_every_argument(name):
+    script = {
+        "sv": sv,
+        name: put((8, 8), "data"),
+        "W": put((8, 8)),
+        "layer": lambda x, W, n: x @ W * n,
+    }
+    exec(eval(f"sv.autodiff(layer, {name}, W, 2).findings[0].fix", script), script)
+    assert script["grads"].sharding.is_equivalent_to(script[name].sharding, 2)
+    np.testing.assert_allclose(script["grads"], 2 * script["W"].sum(1) * np.ones((8, 1)))
+
+
+@pytest.mark.parametrize(("order", "explicit"), [(None, True), ([7, 6, 5, 4, 3, 2, 1, 0], False)])
+def test_a_fix_inside_a_function_is_for_the_functions_own_mesh(order, explicit):
+    mesh = jax_mesh(order, explicit, X=4, Y=2)
+    place = jax.sharding.reshard if explicit else jax.lax.with_sharding_constraint
+    x = put((16, 16, 16), "X", None, "Y", mesh=mesh)
+    trace = sv.trace(lambda x: place(x, jax.NamedSharding(mesh, P(None, ("X", "Y")))), x)
+
+    def fixed(x):
+        exec(trace.findings[0].fix, script := {"sv": sv, "x": x})
+        return script["x"]
+
+    assert sv.trace(fixed, x).collectives == []
+
+
+SLOPPY = {
+    "nothing": {"*": P()},
+    "some layers": {"model.layers.1*proj.weight": P("data"), "*": P()},
+    "one kind": {"*o_proj.weight": P("model", "data"), "*": P()},
+}
+
+
+@pytest.mark.parametrize("model", ["llama-3.1-8b", "deepseek-v3"])
+@pytest.mark.parametrize("rules", SLOPPY)
+def test_the_fix_for_a_large_model_is_short(model, rules):
+    plan = sv.plan(model, SIZES, sv.RuleSharder(SLOPPY[rules]), optimizer="adamw")
+    for code in [finding.code for finding in plan.findings if finding.fix]:
+        finding, after, _ = paste(code, "plan", plan=plan)
+        assert len(finding.fix) < 900
+        assert "unlike-parameters" not in [each.code for each in after.findings]
+
+
+@given(names_in_layers().map(list), st.data())
+def test_globs_take_in_all_that_is_wanted_and_nothing_else(names, data):
+    specs = st.sampled_from([(), (("a",),), (("b",),)])
+    wanted = data.draw(st.dictionaries(st.sampled_from(names), specs))
+    settled = data.draw(st.dictionaries(st.sampled_from(names), specs))
+    rules = Globs(wanted, names, settled).shortest()
+    for name in names:
+        found = {spec for glob, spec in rules.items() if fnmatch.fnmatchcase(name, glob)}
+        assert found == {wanted[name]} if name in wanted else found <= {settled.get(name)}
+
+
+def test_gpt2_is_offered_neither_the_sharder_nor_the_batch_split_that_it_has():
+    mesh = sv.Mesh(SIZES, BOTH)
+    model = mesh.prepare(GPT2Model(GPT2Config(n_layer=1, n_embd=128, n_head=8)).eval())
+    trace = sv.trace(model, jax.ShapeDtypeStruct((8, 32), "int32"), grad=True)
+    (finding,) = (each for each in trace.findings if each.code == "attention-gather")
+    assert (finding.fix, "fused QKV" in finding.message) == ("", True)
+    assert not any("keep_batch_split" in each.fix for each in trace.findings)

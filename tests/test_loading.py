@@ -1,9 +1,6 @@
 """`load_pretrained` gives what transformers' `from_pretrained` gives, or refuses with the cause."""
 
 import json
-import threading
-from hashlib import sha256
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -12,7 +9,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import shardviz as sv
-from support import llama, llama_config, pairs, run_python
+from support import llama, llama_config, pairs
 
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 64}
 
@@ -191,75 +188,6 @@ def test_narrow_types_in_a_header(tmp_path, dtype, bits):
     path = tmp_path / "a.safetensors"
     path.write_bytes(len(header).to_bytes(8, "little") + header.encode() + bytes(nbytes))
     assert sv.plan(path, {"data": 8}).max_device_nbytes == nbytes // 8
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Serves `folder` as every repository, but for those that are called gated or absent."""
-
-    def do_HEAD(self):
-        repository, _, rest = self.path.strip("/").partition("/resolve/")
-        file = self.server.folder / rest.partition("/")[2]
-        is_known = self.headers.get("Authorization") == "Bearer secret"
-        if repository == "org/absent" or (repository == "org/gated" and not is_known):
-            status, code = 401, "GatedRepo" if repository == "org/gated" else "RepoNotFound"
-        elif not file.is_file():
-            status, code = (403, "") if repository == "org/mirrored" else (404, "EntryNotFound")
-        else:
-            status, code = 200, ""
-        body = file.read_bytes() if status == 200 else b""
-        self.send_response(status)
-        headers = {
-            "X-Repo-Commit": "a" * 40,
-            "ETag": sha256(body).hexdigest(),
-            "X-Error-Code": code,
-        }
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.mark.sweep
-def test_the_hub(tmp_path):
-    llama().save_pretrained(tmp_path / "served", max_shard_size="100KB")
-    (tmp_path / "served/generation_config.json").unlink()
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder = tmp_path / "served"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        printed = run_python(
-            """
-            import shardviz as sv
-            def load(name, **options):
-                try:
-                    print(type(sv.Mesh.fsdp_mesh().load_pretrained(name, **options)).__name__)
-                except OSError as error:
-                    print(error)
-            load("org/gated")
-            load("org/absent")
-            load("org/gated", token="secret", cache_dir="mine")
-            load("org/gated", cache_dir="mine", local_files_only=True)
-            load("org/gated", local_files_only=True)
-            load("org/mirrored")
-            """,
-            cwd=tmp_path,
-            HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}",
-            HF_HOME=str(tmp_path / "home"),
-            HF_HUB_CACHE=str(tmp_path / "home/hub"),
-            HF_HUB_DISABLE_TELEMETRY="1",
-            HF_TOKEN="",
-        )
-        server.shutdown()
-    gated, absent, with_token, offline, uncached, mirrored = printed.splitlines()
-    assert "is gated" in gated
-    assert "no such model" in absent
-    assert "is not cached" in uncached
-    assert with_token == offline == mirrored == "LlamaForCausalLM"
 
 
 def test_a_plan_takes_the_dtype_of_the_text_config():

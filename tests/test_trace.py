@@ -349,3 +349,17 @@ def test_a_large_model_shows_progress(capsys):
     model = torch.nn.Sequential(*(torch.nn.Identity() for _ in range(100)))
     sv.trace(model, put((8, 16), "data"))
     assert "Compiling: 100%" in capsys.readouterr().err
+
+
+def test_a_step_that_takes_its_own_gradients_has_a_backward_pass():
+    def step(w, x):
+        return jax.value_and_grad(lambda w: jnp.tanh(x @ w).sum())(w)
+
+    w, x = put((8, 8)), put((8, 8))
+    assert "forward and backward" in str(sv.trace(step, w, x)).splitlines()[0]
+    assert "backward" not in str(sv.trace(lambda w, x: x @ w, w, x)).splitlines()[0]
+
+
+def test_traffic_leads_the_view_of_a_cpus_program():
+    text = str(sv.trace(lambda x: x.sum(), put((8, 8), "data")))
+    assert text.index("all-reduce") < text.index("Peak memory")

@@ -171,6 +171,30 @@ def test_a_module_of_ones_own(make):
     assert estimate(model, sv.Training(8), sample=(sample,)).tokens == 8 * 5
 
 
+class Embedding(nnx.Module):
+    def __init__(self, param_dtype, **options):
+        options |= {"param_dtype": param_dtype, "rngs": nnx.Rngs(0)}
+        self.embed, self.norm = nnx.Embed(64, 32, **options), nnx.LayerNorm(32, **options)
+        self.attention = nnx.MultiHeadAttention(4, 32, decode=False, **options)
+
+    def __call__(self, ids):
+        return self.embed.attend(self.attention(self.norm(self.embed(ids))))
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_a_dtype_reaches_an_nnx_models_activations(is_declared):
+    def memory(made_in, **options):
+        model = nnx.eval_shape(lambda: Embedding(made_in, dtype=made_in if is_declared else None))
+        sample = jax.ShapeDtypeStruct((1, 8), "int32")
+        return estimate(model, sv.Training(8, 64, "none"), sample=sample, **options).memory
+
+    assert (
+        memory(jax.numpy.float32, dtype="bf16")
+        == memory(jax.numpy.bfloat16)
+        != memory(jax.numpy.float32)
+    )
+
+
 def test_torchs_own_transformer_has_fused_attention():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 3)
     short, long = (

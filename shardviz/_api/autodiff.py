@@ -14,9 +14,11 @@ from shardviz._api.result import Result
 from shardviz._autodiff.measuring import measure
 from shardviz._model.inspection import snapshot_of
 from shardviz._read.trees import require_finite
+from shardviz._read.variables import parameter_names, variables_for
 from shardviz._records.finding import Finding
 from shardviz._records.outcome import TRANSFORMS, Outcome
-from shardviz._records.snapshot import Match, Snapshot, name_pattern
+from shardviz._records.remedies import Call
+from shardviz._records.snapshot import Match, Snapshot, Variable, name_pattern
 from shardviz._records.tensor import TensorLayout
 from shardviz._views.autodiff_page import autodiff_page, short_spec
 from shardviz._views.page import Page
@@ -33,9 +35,13 @@ class AutodiffTable(Result):
     _COLUMNS = ("function", "transform", "name", "spec", "shard_nbytes", "lost", "reason")
 
     def __init__(
-        self, source: Snapshot, outcomes: dict[str, dict[str, Outcome]], jit: bool
+        self,
+        source: Snapshot,
+        outcomes: dict[str, dict[str, Outcome]],
+        calls: dict[str, Call],
+        jit: bool,
     ) -> None:
-        self._source, self._outcomes, self._jit = source, outcomes, jit
+        self._source, self._outcomes, self._calls, self._jit = source, outcomes, calls, jit
 
     def __getitem__(self, key: tuple[str, str]) -> TensorLayout | Layout:
         label, transform = key
@@ -49,7 +55,7 @@ class AutodiffTable(Result):
 
     @property
     def findings(self) -> list[Finding]:
-        return with_fixes(lost_sharding(self._outcomes), self._source)
+        return with_fixes(lost_sharding(self._outcomes, self._calls, self._source), self._source)
 
     def records(self) -> list[dict[str, Any]]:
         return [
@@ -94,6 +100,7 @@ def autodiff(
     if not args or not functions or not all(map(callable, functions.values())):
         raise TypeError("autodiff takes a function or a dict of them, then their arguments.")
     require_finite(args)
+    calls = {str(label): _call_of(function, args) for label, function in functions.items()}
     if has_torch(args):
         from shardviz import interop
 
@@ -104,4 +111,19 @@ def autodiff(
     # Under Explicit axes, JAX creates tangents on the current mesh.
     with jax.set_mesh(explicit) if explicit else contextlib.nullcontext():
         outcomes = {str(k): measure(f, args[0], args[1:], jit) for k, f in functions.items()}
-    return AutodiffTable(snapshot_of(args[0]), outcomes, jit)
+    return AutodiffTable(snapshot_of(args[0]), outcomes, calls, jit)
+
+
+def _call_of(function: Callable[..., Any], args: tuple[Any, ...]) -> Call:
+    """By the user's variables. Where there is none, by a stand-in that the fix explains."""
+
+    def named(value: object, stand_in: str, role: str) -> Variable:
+        if type(value) in (bool, int, str, type(None)):
+            return Variable("", repr(value))
+        whole = (variable for variable in variables_for(value) if not variable.prefix)
+        return next(whole, Variable("", stand_in, f"{stand_in} is {role}"))
+
+    names = dict(enumerate(parameter_names(function))) if len(args) > 1 else {0: "x"}
+    arguments = [named(a, names.get(n, f"arg{n}"), f"argument {n + 1}") for n, a in enumerate(args)]
+    f = named(function, "f", "the function that you gave autodiff")
+    return Call(f.code, tuple(a.code for a in arguments), tuple(v.meaning for v in (f, *arguments)))

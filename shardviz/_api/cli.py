@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (plan, search):
         _add_model_and_job(command)
     search.add_argument("--chip", required=True, help=", ".join(CHIPS))
-    search.add_argument("--devices", type=int, help="by default, the fewest that hold the job")
+    search.add_argument("--devices", help="by default, the fewest that hold the job")
     plan.add_argument("--mesh", required=True, help="axis sizes, such as data=32,model=8")
     plan.add_argument("--fsdp", metavar="AXIS", help="the axis for FSDP")
     plan.add_argument("--tensor", metavar="AXIS", help="the axis for tensor parallelism")
@@ -83,12 +83,14 @@ def _add_model_and_job(command: argparse.ArgumentParser) -> None:
     )
     command.add_argument("--dtype", help="of the weights, such as bf16")
     command.add_argument("--optimizer", help="adam or sgd: adds gradients and state")
-    job = command.add_argument_group("a job: training, or with --context, serving")
-    job.add_argument("--batch", type=int, help="the sequences of a step, on all devices")
-    job.add_argument("--sequence", type=int, help="the tokens of each, in training")
-    job.add_argument("--remat", choices=REMAT, help="by default, the fastest that fits")
-    job.add_argument("--microbatches", type=int, help="by default, the fewest that fit")
-    job.add_argument("--context", type=int, help="the tokens of each, in serving")
+    job = command.add_argument_group(
+        "a job: training, or with --context, serving", "Counts can be written as 4096, 4,096 or 4k."
+    )
+    job.add_argument("--batch", help="the sequences of a step, on all devices")
+    job.add_argument("--sequence", help="the tokens of each, in training")
+    job.add_argument("--remat", help=f"{', '.join(REMAT)}; by default, the fastest that fits")
+    job.add_argument("--microbatches", help="by default, the fewest that fit")
+    job.add_argument("--context", help="the tokens of each, in serving")
     job.add_argument("--cache-dtype", help="of keys and values, such as int8")
 
 

@@ -13,6 +13,7 @@ from shardviz._plan.planner import Planner, Terms
 from shardviz._plan.searching import Candidate
 from shardviz._records import words
 from shardviz._records.chips import CHIPS, chip_of
+from shardviz._records.counts import checked_count
 from shardviz._records.dtypes import dtype_name
 from shardviz._records.errors import ShardingError
 from shardviz._records.estimate import Option
@@ -148,18 +149,14 @@ def search(
     """
     if not chip_of(chip).flops:
         raise ValueError(f"A search needs times, so chip is one of {', '.join(CHIPS)}, not a size.")
-    is_count = not isinstance(devices, bool) and hasattr(devices, "__index__")
-    if devices is not None and not (is_count and 1 <= devices <= MAX_DEVICES):
-        raise ValueError(
-            f"devices is a whole number from 1 to {MAX_DEVICES:,}, not {devices!r:.40}."
-        )
+    devices = None if devices is None else checked_count(devices, "devices", MAX_DEVICES)
     if optimizer is not None and str(optimizer).strip().lower() not in ("adam", "adamw", "sgd"):
         raise ValueError("search takes optimizer='adam' or 'sgd'. For optax, use sv.plan.")
     terms = Terms(None if dtype is None else dtype_name(dtype), optimizer, chip, checked_job(job))
     planner = Planner(model, sample)
     searcher = planner.searcher(terms)
     fewest = None if devices else searcher.fewest()
-    count = int(devices or (fewest.devices if fewest else max(searcher.counts, default=1)))
+    count = devices or (fewest.devices if fewest else max(searcher.counts, default=1))
     if not searcher.ranked(count):
         near = sorted(sorted(searcher.counts, key=lambda n: abs(n - count))[:3])
         raise ShardingError(

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 from shardviz._analysis.fixes.literals import patterns
-from shardviz._explorer import typed
 from shardviz._explorer.state import ANNOTATED, GIVEN, STRATEGIES, Inputs
 from shardviz._explorer.subjects import Subject
 from shardviz._plan.code import plan_code
@@ -15,6 +14,7 @@ from shardviz._plan.estimates import Indivisible
 from shardviz._plan.planner import Terms
 from shardviz._plan.searching import Searcher
 from shardviz._records.chips import chip_of
+from shardviz._records.counts import checked_count
 from shardviz._records.errors import ShardingError
 from shardviz._records.jobs import Serving, Training
 from shardviz._records.mesh_sizes import axis_sizes, axis_uses
@@ -92,8 +92,8 @@ def _terms(state: Inputs, refusals: Refusals) -> Terms | None:
     names = {"batch": "batch", "length": "length", "microbatches": "number of microbatches"}
     for control in list(names)[: 2 + (state.kind == "train")]:
         with blaming(refusals, control):
-            counts[control] = typed.count(getattr(state, control), names[control])
-            Training(counts[control] or 1)  # which bounds it
+            text = getattr(state, control).strip()
+            counts[control] = checked_count(text, f"The {names[control]}") if text else None
     if "batch" not in refusals and not counts["batch"]:
         refusals["batch"] = ValueError("A job needs a batch: how many sequences it takes at once.")
     if not state.chip:

@@ -4,36 +4,21 @@ import math
 import re
 from collections.abc import Mapping
 
+from shardviz._records.counts import parse_count
 from shardviz._records.placement import MAX_RANK
 from shardviz._records.types import Shape
 from shardviz._records.words import quoted
 
-_NUMBER = re.compile(
-    r"([1-9]\d{0,2}(?:,\d{3})+|0|[1-9][\d_]{0,14})(?:(?:\*\*|\^)(\d\d?)|([km]))?", re.ASCII
-)
 _TIMES = re.compile(r"[x×]|(?<!\*)\*(?!\*)")
 _POWER = re.compile(r"\s*(\*\*|\^)\s*")
-
-
-def _number(text: str) -> int | None:
-    if not (found := _NUMBER.fullmatch(text.strip())):
-        return None
-    digits, power, unit = found.groups()
-    return int(re.sub("[,_]", "", digits)) ** int(power or 1) * 1024 ** " km".index(unit or " ")
-
-
-def count(text: str, name: str) -> int | None:
-    """Such as "4,096", "2**12" or "4k". Nothing stands for None."""
-    number = _number(_POWER.sub(r"\1", text.lower()))
-    if text.strip() and not number:
-        raise ValueError(f"The {name} is a whole number from 1 up, such as 4096, not {text!r:.40}.")
-    return number
 
 
 def shape(text: str) -> Shape:
     """Such as "1,024 × 4,096" or "(8, 128)". With a sign for times, commas group digits."""
     bare = _POWER.sub(r"\1", text.lower().strip(" ()[],"))
-    sizes = [_number(part) for part in re.split(_TIMES if _TIMES.search(bare) else r"[\s,]+", bare)]
+    sizes = [
+        parse_count(part) for part in re.split(_TIMES if _TIMES.search(bare) else r"[\s,]+", bare)
+    ]
     known = tuple(size for size in sizes if size is not None)
     if not len(sizes) == len(known) <= MAX_RANK or math.prod(filter(None, known)) >= 2**56:
         raise ValueError(f"{text!r:.60} is not a workable shape; write it as 1024 × 4096.")

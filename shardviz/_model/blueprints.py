@@ -137,7 +137,8 @@ def _look_up(source: Any) -> builtin_models.BuiltIn | _Config | Path:
         try:
             config = Hub().file(str(source), "config.json")
         except (FileNotFoundError, PermissionError) as error:
-            raise type(error)(f"{error} Built in: {', '.join(builtin_models.NAMES)}.") from None
+            names = ", ".join(builtin_models.NAMES)
+            raise type(error)(f"{error} Built in: {names}.") from error.__cause__
         return _config_file(config, str(source))
     if not path.exists():
         raise FileNotFoundError(

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_LOG_IN = "log in with `hf auth login`, or pass token="
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
 class FileMissing(FileNotFoundError):
@@ -38,27 +38,23 @@ class Hub:
 
         try:
             return Path(hf_hub_download(name, file, **asdict(self)))
-        except errors.GatedRepoError:
+        except errors.GatedRepoError as error:
             raise PermissionError(
                 f"{name} is gated. Accept its terms on the Hugging Face hub, and {_LOG_IN}."
-            ) from None
-        except errors.RepositoryNotFoundError:
+            ) from error
+        except errors.RepositoryNotFoundError as error:
             raise FileNotFoundError(
                 f"{name!r} is not a file or folder, and the Hugging Face hub shows no such model. "
                 f"Check the name. If it is private, {_LOG_IN}."
-            ) from None
-        except errors.RevisionNotFoundError:
-            raise FileNotFoundError(f"{name} has no revision {self.revision!r}.") from None
-        except errors.RemoteEntryNotFoundError:
-            raise FileMissing(f"{name} has no {file} on the hub.") from None
-        except (OSError, ValueError, errors.HfHubHTTPError) as error:
-            reason = str(error).strip().partition("\n")[0]
-            # This is also what comes of a mirror that answers 403 for a file that it lacks.
-            is_uncached = isinstance(error, errors.LocalEntryNotFoundError)
-            raise (FileMissing if is_uncached else FileNotFoundError)(
-                f"{name!r} is not a file or folder, and its {file} is not cached and can't be had "
-                f"from the Hugging Face hub: {reason}"
-            ) from None
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise FileNotFoundError(f"{name} has no revision {self.revision!r}.") from error
+        except errors.RemoteEntryNotFoundError as error:
+            raise FileMissing(f"{name} has no {file} on the hub.") from error
+        except errors.HFValidationError as error:
+            raise FileNotFoundError(f"{name!r} is not a file or folder. {error}") from error
+        except Exception as error:  # which a dropped download raises depends on the HTTP library
+            raise _explained(error, name, file) from error
 
     def either(self, name: str, file: str, other: str) -> Path:
         with contextlib.suppress(FileMissing):
@@ -66,7 +62,34 @@ class Hub:
         try:
             return self.file(name, other)
         except FileMissing as error:
-            raise FileMissing(f"{error} Nor is {file} to be had.") from None
+            raise FileMissing(f"{error} The same goes for {file}.") from error.__cause__
+
+
+def _explained(error: Exception, name: str, file: str) -> OSError:
+    """The hub's library blames the connection for every refusal, and keeps the real cause."""
+    from huggingface_hub import errors
+
+    cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
+    status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+    said = " ".join(str(cause).split()) or type(cause).__name__
+    if isinstance(cause, errors.DisabledRepoError):
+        return PermissionError(f"{name} has been disabled on the Hugging Face hub. Use another.")
+    if status == 429:
+        return ConnectionError(
+            f"The Hugging Face hub has had too many requests, and refuses {name}'s {file} (429). "
+            f"Wait and try again, or for a higher limit, {_LOG_IN}."
+        )
+    if status == 403:  # which is also what a mirror may answer for a file that it lacks
+        return FileMissing(
+            f"The Hugging Face hub forbids access to {name}'s {file} (403). Check what your token "
+            f"allows, and any mirror in HF_ENDPOINT. It said: {said}"
+        )
+    if status is None and isinstance(error, errors.LocalEntryNotFoundError):
+        return FileMissing(
+            f"{name!r} is not a file or folder, and its {file} is not cached and can't be had "
+            f"from the Hugging Face hub: {said}"
+        )
+    return ConnectionError(f"The download of {name}'s {file} has failed. Try again. Cause: {said}")
 
 
 def header_dtypes(name: str) -> list[str]:

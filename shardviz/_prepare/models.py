@@ -16,7 +16,7 @@ from shardviz._prepare.optimizers import prepare_optimizer, serve_optimizers_of
 from shardviz._prepare.placement import Placer
 from shardviz._prepare.tensors import Resident
 from shardviz._prepare.updates import RULES
-from shardviz._records.jobs import REMAT
+from shardviz._records.jobs import checked_remat
 from shardviz._runtime.activation_axes import ActivationAxes
 from shardviz._runtime.modules.jittable import unwrapped
 from shardviz._sharders.asking import Sharder
@@ -53,9 +53,7 @@ def placement_on(mesh: Mesh, sharder: Sharder, all_layers: bool = False) -> Plac
 def prepare(
     model: Any, optimizer: Any, placement: Placer, remat: str, master_copy: bool
 ) -> torch.nn.Module:
-    mesh = placement.mesh
-    if remat not in REMAT:
-        raise ValueError(f"remat is one of {', '.join(map(repr, REMAT))}, not {remat!r:.40}.")
+    mesh, remat = placement.mesh, checked_remat(remat)
     if not (optimizer is None or isinstance(optimizer, torch.optim.Optimizer)):
         raise TypeError(f"prepare takes a torch optimizer second, not {type(optimizer).__name__}.")
     if master_copy and type(optimizer) not in RULES:

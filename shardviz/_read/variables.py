@@ -7,7 +7,7 @@ import keyword
 import re
 import sys
 from collections import ChainMap, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
@@ -105,6 +105,14 @@ def names_in_current_call(frame: FrameType) -> set[str]:
     return {
         n for each in loaded for n in (each if type(each) is tuple else [each]) if type(n) is str
     }
+
+
+def parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return ()
+    return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
 
 
 def _is_name(name: object) -> bool:

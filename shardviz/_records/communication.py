@@ -114,6 +114,18 @@ class Program:
     """The one that times are estimated for."""
     model: Snapshot | None = None
     """The tensors of the module that was traced, as they were taken to lie."""
+    keeps_batch_split: bool = False
+    """Whether that module is prepared, or has been given to `keep_batch_split`."""
+
+    @property
+    def has_backward(self) -> bool:
+        """Also where the traced function takes its own gradients."""
+        is_in_ops = self.footprint.backward_from is not None
+        return (
+            bool(self.gradients)
+            or is_in_ops
+            or any(c.phase == "backward" for c in self.collectives)
+        )
 
     def has_name(self, match: Match) -> bool:
         sites = (collective.site for collective in self.collectives)

@@ -1,22 +1,24 @@
 """What is to be done with a model."""
 
-import operator
 from dataclasses import dataclass, fields
 from typing import Any
 
+from shardviz._records.counts import checked_count
 from shardviz._records.dtypes import dtype_name
 
 REMAT = ("none", "dots", "full")
-_LARGEST = 2**31
+
+
+def checked_remat(remat: object) -> str:
+    if (name := str(remat).strip().lower()) not in REMAT or not isinstance(remat, str):
+        raise ValueError(f"remat is one of {', '.join(map(repr, REMAT))}, not {remat!r:.40}.")
+    return name
 
 
 def _keep_count(job: object, name: str, may_be_open: bool = False) -> None:
-    value: Any = getattr(job, name)
-    if value is None and may_be_open:
-        return
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= value <= _LARGEST:
-        raise ValueError(f"{name} is a whole number from 1 to {_LARGEST:,}, not {value!r:.40}.")
-    object.__setattr__(job, name, operator.index(value))
+    value = getattr(job, name)
+    if not (value is None and may_be_open):
+        object.__setattr__(job, name, checked_count(value, name))
 
 
 def _call(job: Any) -> str:
@@ -51,10 +53,8 @@ class Training:
         _keep_count(self, "batch")
         _keep_count(self, "sequence", may_be_open=True)
         _keep_count(self, "microbatches", may_be_open=True)
-        if self.remat is not None and self.remat not in REMAT:
-            raise ValueError(
-                f"remat is one of {', '.join(map(repr, REMAT))}, not {self.remat!r:.40}."
-            )
+        if self.remat is not None:
+            object.__setattr__(self, "remat", checked_remat(self.remat))
 
     @property
     def length(self) -> int | None:

@@ -7,10 +7,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from shardviz._records.counts import parse_count
 from shardviz._records.placement import MAX_DEVICES, MAX_RANK
 
 _AXIS = re.compile(
-    r"""("(?:[^"\\]|\\.)+"|'(?:[^'\\]|\\.)+'|[^\W\d][\w-]*)\s*[=:]\s*([0-9]{1,18})"""
+    r"""("(?:[^"\\]|\\.)+"|'(?:[^'\\]|\\.)+'|[^\W\d][\w-]*)\s*[=:]\s*"""
+    r"([0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]{1,15}(?:[kK]\b|(?:\*\*|\^)[0-9]{1,2})?)"
 )
 _SEPARATOR = re.compile(r"\s*[,;×*]\s*|\s+x\s+(?![=:\s])|\s+|$", re.IGNORECASE)
 _USES = {"model": "tensor", "tensor": "tensor", "tp": "tensor", "expert": "expert", "ep": "expert"}
@@ -49,7 +51,7 @@ def _parse(text: str) -> dict[str, int]:
         name = _unquoted(axis[1])
         if name in sizes:
             raise ValueError(f"The mesh {text!r:.80} names the axis {name!r} twice.")
-        sizes[name], rest = int(axis[2]), rest[separator.end() :]
+        sizes[name], rest = parse_count(axis[2].lstrip("0")) or 0, rest[separator.end() :]
     return sizes
 
 

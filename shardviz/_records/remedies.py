@@ -114,10 +114,23 @@ class SplitGradients:
 
 
 @dataclass(frozen=True)
+class Call:
+    """What the user's code calls a function and its arguments."""
+
+    function: str
+    arguments: tuple[str, ...]
+    meanings: tuple[str, ...]
+    """What to tell the user of those names that are only stand-ins."""
+
+
+@dataclass(frozen=True)
 class SplitResult:
     """Split a function's result like its input, or its derivative by our transform so named."""
 
     transform: str
+    call: Call
+    is_explicit: bool
+    """Whether the input is on Explicit axes."""
 
 
 LayoutRemedy = Shard | Respec | Retie | UseResult | Initialize | Release | PlanAgain

@@ -62,7 +62,7 @@ def trace_prepared(
         return bool(work and work.is_asked_for and axes == placement.axes.tensor)
 
     gathers = (replace(each, work=None) if is_planned(each) else each for each in program.gathers)
-    return replace(program, gathers=tuple(gathers))
+    return replace(program, gathers=tuple(gathers), keeps_batch_split=True)
 
 
 def trace_named(source: Any, request: Request) -> Program:

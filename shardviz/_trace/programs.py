@@ -1,7 +1,6 @@
 """Turns what the user wants traced into a pure function, and has it compiled."""
 
 import contextlib
-import inspect
 import sys
 from dataclasses import replace
 from functools import partial
@@ -13,6 +12,7 @@ from shardviz._compat import tpu_compiler
 from shardviz._place import models
 from shardviz._read.leaves import Modules, leaves
 from shardviz._read.members import is_module, is_torch, is_torch_module
+from shardviz._read.variables import parameter_names
 from shardviz._records.communication import Program
 from shardviz._records.types import Tree
 from shardviz._trace.compiling import Function, Request, compile_call
@@ -34,7 +34,7 @@ def trace_call(function: Function, request: Request) -> Program:
     elif request.args and is_torch_module(request.args[0]):
         return _trace_module(request.args[0], function, replace(request, args=request.args[1:]))
     else:
-        named = replace(request, names=_parameter_names(function))
+        named = replace(request, names=parameter_names(function))
         return _trace_function(function, getattr(function, "__name__", "function"), named)
 
     def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -47,14 +47,6 @@ def trace_call(function: Function, request: Request) -> Program:
     return _trace_function(
         call, type(model).__name__, replace(request, args=(model, *args), names=("",))
     )
-
-
-def _parameter_names(function: Function) -> tuple[str, ...]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return ()
-    return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
 
 
 def _trace_function(function: Function, title: str, request: Request) -> Program:

@@ -18,6 +18,7 @@ from shardviz._read.variables import variables_for
 from shardviz._records.communication import Program, Repeats
 from shardviz._records.snapshot import Snapshot
 from shardviz._runtime import weight_layouts
+from shardviz._runtime.modules.batch_split import is_batch_kept_split
 from shardviz._runtime.modules.jittable import unwrapped
 from shardviz._runtime.modules.state import restorer
 from shardviz._trace.compiling import Function, Request, compile_call
@@ -72,6 +73,7 @@ def trace_module(model: torch.nn.Module, method: str | Function, request: Reques
         program,
         inputs=snapshot_of(inputs, may_be_empty=True),
         attention_modules=tuple(filter(None, facts.head_sizes | facts.head_counts)),
+        keeps_batch_split=is_batch_kept_split(subject.model),
         model=snapshot.with_variables(variables_for(model)),
     )
 

@@ -25,7 +25,7 @@ from shardviz._views.page import (
 _COLORS = {"arguments": "#5b8fd0", "results": "#e8a040", "temporaries": "#b088cf"}
 _KINDS = dict(zip(("argument", "result", "temporary"), _COLORS.values(), strict=True))
 _PHASE_COLORS = {"forward": "#8fa1ba", "backward": "#76d3cb"}
-_MOST_ROWS = 6
+_MOST_OPEN, _MOST_ROWS = 6, 150
 _MOST_COLUMNS = 80
 _FEWEST_STEPS = 40
 
@@ -62,11 +62,11 @@ def largest_buffers(program: Program, match: Match | None) -> list[Block]:
     groups = like_buffers([b for b in program.footprint.buffers if pattern.search(b.name)])
     if not groups:
         return []
-    most, rest = max(1, groups[0].nbytes), groups[_MOST_ROWS:]
+    most = max(1, groups[0].nbytes)
 
     def row(group: LikeBuffers) -> Row:
         first, count = group.items[0], len(group.items)
-        remark = first.kind if first.kind != "temporary" else first.phase * bool(program.gradients)
+        remark = first.kind if first.kind != "temporary" else first.phase * program.has_backward
         cells = (
             Bar(((group.nbytes / most, _KINDS[first.kind]),), words.size(group.nbytes)),
             Line.of(
@@ -78,11 +78,19 @@ def largest_buffers(program: Program, match: Match | None) -> list[Block]:
         return Row(cells)
 
     columns = tuple(map(Column, ("live at the peak", "on a device", "module or name", "source")))
-    blocks: list[Block] = [Table(columns, (Group(None, tuple(map(row, groups[:_MOST_ROWS]))),))]
-    if rest:
-        count, nbytes = sum(len(g.items) for g in rest), sum(g.nbytes for g in rest)
-        blocks.append(muted(f"The other {words.count(count, 'buffer')}: {words.size(nbytes)}."))
-    return blocks
+    rows = tuple(map(row, groups[:_MOST_ROWS]))
+    if len(groups) > _MOST_ROWS:
+        rows += (Row((muted(_sum_of(groups[_MOST_ROWS:], "smaller buffer")), *[Line.of()] * 3)),)
+    sections = [Group(None, rows[:_MOST_OPEN])]
+    if len(groups) > _MOST_OPEN:
+        heading = Line.of(_sum_of(groups[_MOST_OPEN:], "other buffer"))
+        sections.append(Group(heading, rows[_MOST_OPEN:], collapsed=True))
+    return [Table(columns, tuple(sections))]
+
+
+def _sum_of(groups: list[LikeBuffers], noun: str) -> str:
+    count, nbytes = sum(len(group.items) for group in groups), sum(g.nbytes for g in groups)
+    return f"{words.size(nbytes)} in {words.count(count, noun)}"
 
 
 def along_the_program(program: Program) -> list[Block]:

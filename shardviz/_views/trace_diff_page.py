@@ -48,7 +48,12 @@ def trace_diff_page(
         )
         for key in old | new
     )
-    columns = (Column("collective"), Column("before"), Column("after"), Column("change", True))
+    columns = (
+        Column("collective"),
+        Column("moved before"),
+        Column("moved after"),
+        Column("change", True),
+    )
     blocks: list[Block] = [notices(findings), Table(columns, (Group(None, rows),)), caveat(after)]
     blocks += [*matched_only(match), *_by_module(matching(traffic, match))]
     if shown := matching(changes, match):
@@ -56,7 +61,7 @@ def trace_diff_page(
         blocks += change_table(shown, findings, Legend(list(meshes)))
     was, now = (words.size(sum(t.nbytes for t in side.values())) for side in (old, new))
     summary: tuple[str, ...] = (
-        f"{was} → {now} a device",
+        f"traffic {was} → {now} a device",
         f"collectives changed in {words.count(len(traffic), 'place')}",
         f"{words.count(len(changes), 'activation')} changed",
     )

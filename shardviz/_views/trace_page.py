@@ -52,25 +52,25 @@ def trace_page(program: Program, findings: Sequence[Finding], match: Match | Non
         f"moving {words.size(moved)} a device",
     ]
     summary += [f"mesh {program.mesh}"] if program.mesh else ["one device"]
-    summary += ["forward and backward" if program.gradients else "forward"]
+    summary += ["forward and backward" if program.has_backward else "forward"]
     summary.append(words.flops(program.flops))
     if program.chip:
         seconds = sum(total.seconds for total in totals(program.collectives).values())
         summary.append(
             f"an estimated {words.duration(seconds)} of traffic on a {program.chip.name}"
         )
-    blocks = (
-        footprint.peak(program),
-        *footprint.scaling(program),
-        notices(findings, _tick(program)),
-        *matched_only(match),
-        *footprint.largest_buffers(program, match),
-        *footprint.along_the_program(program),
+    verdict = (footprint.peak(program), *footprint.scaling(program))
+    found = (notices(findings, _tick(program)), *matched_only(match))
+    memory = (*footprint.largest_buffers(program, match), *footprint.along_the_program(program))
+    traffic = (
         _totals(program),
         caveat(program),
         *_by_source(program, match),
         *_steps(program, findings, match),
     )
+    blocks = (*verdict, *found, *memory, *traffic)
+    if program.footprint.limit is None:  # a CPU's peak supports no verdict
+        blocks = (*found, *traffic, *verdict, *memory)
     return Page(program.title, tuple(summary), blocks)
 
 
@@ -142,8 +142,7 @@ def _listed(collectives: Iterable[Collective], phase: str) -> Stack:
 
 
 def _phases(program: Program) -> tuple[str, ...]:
-    has_backward = program.gradients or any(c.phase == "backward" for c in program.collectives)
-    return ("forward", "backward") if has_backward else ("forward",)
+    return ("forward", "backward") if program.has_backward else ("forward",)
 
 
 def _by_source(program: Program, match: Match | None) -> list[Block]:

@@ -50,16 +50,19 @@
     return !wanted.length || namesOf(row).some((name) => wanted.every((w) => contains(name, w)));
   };
 
-  const refresh = (view) => {
-    const controls = view.querySelector(".sv-controls");
-    const table = controls?.nextElementSibling.firstElementChild ?? all(view, ".sv-table").at(-1);
+  const tableOf = (element) =>
+    element.closest(".sv-table") ?? element.closest(".sv-controls").nextElementSibling.firstElementChild;
+  const refresh = (table) => {
+    const view = table.closest(".shardviz");
+    const above = table.parentElement.previousElementSibling;
+    const controls = above?.matches(".sv-controls") ? above : null;
     const chosen = (name) => controls?.querySelector(`[name=${name}][aria-pressed=true]`).value;
     const words = controls?.querySelector("[type=search]").value.toLowerCase().match(/\S+/g) ?? [];
     const onlyFlagged = controls?.querySelector("[type=checkbox]").checked;
     const bySize = chosen("sort") === "size";
     const narrowed = words.length > 0 || onlyFlagged;
-    view.classList.toggle("sv-by-bytes", chosen("color") === "bytes");
-    view.classList.toggle("sv-by-size", bySize);
+    if (controls) view.classList.toggle("sv-by-bytes", chosen("color") === "bytes");
+    table.classList.toggle("sv-by-size", bySize);
 
     const bodies = modelOrder(table);
     const rows = bodies.filter((body) => body.matches(".sv-row"));
@@ -94,7 +97,7 @@
         const fresh = host.querySelector(".sv-controls");
         if (!fresh || fresh === keptControls.get(host)) return;
         fresh.replaceWith(keptControls.get(host));
-        refresh(host.querySelector(".shardviz"));
+        refresh(tableOf(keptControls.get(host)));
       }).observe(host, { childList: true, subtree: true });
     }
     keptControls.set(host, controls);
@@ -120,7 +123,7 @@
     } else if (details && getSelection().isCollapsed) {
       details.open = !details.open;
     }
-    if (button || toggle) refresh(view);
+    if (button || toggle) refresh(tableOf(target));
   };
 
   const addFinder = (finder) => {
@@ -185,7 +188,7 @@
       }, true);
     }
   };
-  on("input", (view, target) => (target.closest(".sv-finder") ? findDevice(target) : refresh(view)));
+  on("input", (_, target) => (target.closest(".sv-finder") ? findDevice(target) : refresh(tableOf(target))));
   on("toggle", (view, details) => all(details, ".sv-finder:empty").forEach(addFinder));
   on("mouseover focusin", (view) => all(view, "details[open] .sv-finder:empty").forEach(addFinder));
   on("focusin focusout", sayWhichHasFocus);

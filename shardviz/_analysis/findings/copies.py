@@ -189,6 +189,9 @@ def unused_axes(snapshot: Snapshot) -> Iterator[Finding]:
     stored = sum(tensor.nbytes * tensor.copies for tensor in on_mesh)
     extra = stored - stored // mesh.parts(unused)
     further = {tensor.name: split_further(tensor, mesh, unused) for tensor in large}
+    for name, parameter in parameter_of(snapshot).items():
+        if name in further and snapshot.by_name[name].placement == parameter.placement:
+            further[name] = further.get(parameter.name, further[name])
     specs = {t.name: further[t.name] for t in large if further[t.name] != t.placement.spec}
     unsplit = [axis for axis in unused if not any(axis in sum(s, ()) for s in specs.values())]
     why = f"No dimension of a shard divides by {_named(unsplit, mesh)}" if unsplit else ""

@@ -6,12 +6,17 @@ from shardviz._analysis.folding import folded_names
 from shardviz._records import remedies, words
 from shardviz._records.finding import Finding
 from shardviz._records.outcome import Outcome
+from shardviz._records.snapshot import Snapshot
 
 # For each transform, the call that keeps its result split, the most often wanted first.
 _CURED_BY = {"grad": "grad", "vjp": "grad", "jacrev": "jacrev", "jacfwd": "jacfwd"}
 
 
-def lost_sharding(outcomes: Mapping[str, Mapping[str, Outcome]]) -> Iterator[Finding]:
+def lost_sharding(
+    outcomes: Mapping[str, Mapping[str, Outcome]],
+    calls: Mapping[str, remedies.Call],
+    source: Snapshot,
+) -> Iterator[Finding]:
     lost = {
         (transform, label): [outcome.result.by_name[name] for name in outcome.lost]
         for label, row in outcomes.items()
@@ -22,8 +27,8 @@ def lost_sharding(outcomes: Mapping[str, Mapping[str, Outcome]]) -> Iterator[Fin
         return
     cells = [f"{transform} of {label}" for transform, label in lost]
     nbytes = max(tensor.shard_nbytes for tensors in lost.values() for tensor in tensors)
-    transforms = {transform for transform, _ in lost}
-    cure = next((call for name, call in _CURED_BY.items() if name in transforms), "forward")
+    cures = ((call, label) for name, call in _CURED_BY.items() for t, label in lost if t == name)
+    cure, label = next(cures, ("forward", next(iter(lost))[1]))
     named = [tensor for tensor in next(iter(lost.values())) if tensor.name != "tensor"]
     arrays = words.some([group.label for group in folded_names(named)])
     yield Finding.of(
@@ -35,5 +40,5 @@ def lost_sharding(outcomes: Mapping[str, Mapping[str, Outcome]]) -> Iterator[Fin
         "A result that doesn't depend on the split input is built whole, up to "
         f"{words.size(nbytes)} on a device here. See {words.some(cells)}."
         + (arrays and f" The first loses it for {arrays}."),
-        remedies.SplitResult(cure),
+        remedies.SplitResult(cure, calls[label], any(mesh.explicit for mesh in source.meshes)),
     )

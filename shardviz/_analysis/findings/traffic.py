@@ -17,6 +17,7 @@ from shardviz._records.finding import Finding
 from shardviz._records.placement import DeviceMesh, Spec
 from shardviz._records.remedies import Remedy
 from shardviz._records.snapshot import Snapshot
+from shardviz._records.tensor import TensorLayout
 
 _TINY_BYTES = 2**10
 
@@ -41,7 +42,7 @@ def traffic_findings(program: Program) -> list[Finding]:
 
 
 def _about(
-    code: str, collectives: Sequence[Collective], headline: str, detail: str, remedy: Remedy
+    code: str, collectives: Sequence[Collective], headline: str, detail: str, remedy: Remedy | None
 ) -> Finding:
     names = tuple(dict.fromkeys(c.site for c in sorted(collectives, key=lambda c: -c.total_nbytes)))
     nbytes = sum(collective.total_nbytes for collective in collectives)
@@ -61,21 +62,24 @@ def _regathered(program: Program) -> Iterator[Finding]:
     if not wasted:
         return
     largest = max(wasted, key=lambda gather: gather.collective.nbytes)
-    _, batch_axes = _batch(program)
-    in_module = largest.collective.module is not None and batch_axes and _is_torch(program)
+    in_module = _keep_batch_split(program) if largest.collective.module is not None else None
     yield _about(
         "regathered",
         [gather.collective for gather in wasted],
         f"{subject(wasted, 'is', 'are')} gathered only to be split again.",
         "The compiler found no direct way from one layout to the next.",
-        remedies.KeepBatchSplit(batch_axes)
-        if in_module
-        else remedies.Constrain(largest.split_again or (), largest.collective.source),
+        in_module or remedies.Constrain(largest.split_again or (), largest.collective.source),
     )
 
 
-def _is_torch(program: Program) -> bool:
-    return program.model is not None and program.model.torch
+def _keep_batch_split(program: Program) -> Remedy | None:
+    """Unless that can't be done, or has been."""
+    _, axes = _batch(program)
+    is_torch = program.model is not None and program.model.torch
+    is_explicit = program.mesh is not None and not {*axes}.isdisjoint(program.mesh.explicit)
+    if not (axes and is_torch) or is_explicit or program.keeps_batch_split:
+        return None
+    return remedies.KeepBatchSplit(axes)
 
 
 def _unpartitioned(program: Program) -> Iterator[Finding]:
@@ -168,7 +172,7 @@ def _batch_unsplit(program: Program) -> Iterator[Finding]:
             f"{' and '.join(axes)}.",
             f"Each device works on every example, {words.size(nbytes)} in all, and activations "
             "move instead of weights.",
-            remedies.KeepBatchSplit(axes),
+            _keep_batch_split(program),
         )
 
 
@@ -212,18 +216,34 @@ def _attention_gathers(program: Program) -> Iterator[Finding]:
         return
     axes = max(inside, key=lambda collective: collective.nbytes).axes
     others = [axis for axis in axes if axis not in batch_axes]
-    remedy: Remedy = remedies.KeepBatchSplit(batch_axes)
+    remedy = _keep_batch_split(program)
+    detail = "With whole heads and whole examples on each device, it needs none."
+    split = [t for t in model.tensors if _is_tensor_parallel(t, others)] if model else []
     if others and cuts and model and not model.is_plan:
         remedy = remedies.Respec(tuple(pair for each in cuts for pair in each.specs))
+    elif split and not cuts:
+        remedy = None
+        if any(tensor.heads and tensor.heads.fused for tensor in split):
+            detail = (
+                "A fused QKV puts a head's query, key and value on different devices. No other "
+                f"split over {' and '.join(others)} costs less."
+            )
     elif others or not batch_axes:
         remedy = _with_whole_heads(program, others)
     yield _about(
         "attention-gather",
         inside,
         f"Attention gathers activations {words.count(len(inside), 'time')}.",
-        "With whole heads and whole examples on each device, it needs none.",
+        detail,
         remedy,
     )
+
+
+def _is_tensor_parallel(tensor: TensorLayout, axes: list[str]) -> bool:
+    """Whether its heads are sharded over one of the axes, or a sharder has said why they aren't."""
+    if tensor.heads is None or not (axes and tensor.placement.mesh):
+        return False
+    return bool(tensor.note) or not {*axes}.isdisjoint(tensor.placement.spec[tensor.heads.dim])
 
 
 def _projects(collective: Collective, model: Snapshot) -> bool:

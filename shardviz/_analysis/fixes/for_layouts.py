@@ -6,10 +6,10 @@ from functools import cached_property
 from itertools import takewhile
 from typing import assert_never
 
+from shardviz._analysis.fixes.globs import Globs
 from shardviz._analysis.fixes.literals import (
     commented,
     mesh_code,
-    patterns,
     sizes_code,
     strategy_code,
     tuple_code,
@@ -107,15 +107,25 @@ class LayoutFixes:
             if len(own) == len(part.tensors) and not options and not self._is_optimizer(names):
                 codes[variable] = f"{_ALL_DEVICES}.shard_model({variable.code})"
             else:
-                listed = ", ".join(map(quoted, patterns(dict.fromkeys(own, ()), [*part.by_name])))
+                globs = Globs(dict.fromkeys(own, ()), [*part.by_name]).shortest()
+                listed = ", ".join(map(quoted, globs))
                 codes[variable] = f"sv.move({variable.code}, [{listed}], {_ALL_DEVICES}{options})"
         return self._statements(codes, remark, self._advice(names))
 
     def _move(self, specs: Mapping[str, Spec], options: str = "", remark: str = "") -> str:
+        if not options:
+            before = self._specs_on_the_mesh(self._snapshot)
+            specs = {name: spec for name, spec in specs.items() if before.get(name) != spec}
+        if not specs:
+            return ""
         codes, anchors = {}, []
         for variable, own in self.by_variable(specs).items():
             part = self._parts[variable]
-            rules = patterns({n: specs[name] for n, name in own.items()}, [*part.by_name])
+            # A move would drop a sharder's note, and an option does more than move.
+            lying = self._specs_on_the_mesh(part).items()
+            settled = {n: spec for n, spec in lying if not (options or part.by_name[n].note)}
+            wanted = {n: specs[name] for n, name in own.items()}
+            rules = Globs(wanted, [*part.by_name], settled).shortest()
             body = ", ".join(f"{quoted(rule)}: {tuple_code(spec)}" for rule, spec in rules.items())
             mesh = ""
             if part.meshes[:1] != [self._suggester.mesh]:
@@ -125,6 +135,13 @@ class LayoutFixes:
         meanings = (anchor.meaning for anchor in anchors[:1] if anchor not in codes)
         imports = "import jax, numpy; " * any(a.code.startswith("jax.sharding.") for a in anchors)
         return imports + self._statements(codes, *meanings, remark, self._advice(list(specs)))
+
+    def _specs_on_the_mesh(self, snapshot: Snapshot) -> dict[str, Spec]:
+        mesh = self._suggester.mesh
+        placed = snapshot.where(
+            lambda p: p.mesh == mesh and p.memory == "device" and not p.unreduced
+        )
+        return {tensor.name: tensor.placement.spec for tensor in placed if mesh}
 
     @cached_property
     def _variable_on_the_mesh(self) -> Variable:

@@ -10,7 +10,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from shardviz._analysis.fixes.for_layouts import LayoutFixes
-from shardviz._analysis.fixes.literals import commented, patterns
+from shardviz._analysis.fixes.globs import Globs
+from shardviz._analysis.fixes.literals import commented
 from shardviz._analysis.pairing import is_gradient, parameter_of
 from shardviz._analysis.suggestions import Suggester, storage_axes
 from shardviz._records import remedies
@@ -20,6 +21,7 @@ from shardviz._records.snapshot import Snapshot, Variable
 from shardviz._records.tensor import GATHERED, TensorLayout
 from shardviz._records.words import mesh_slice, quoted
 
+_MOST_LISTED = 3
 _MESH = "mesh is your DeviceMesh"
 _TENSOR = "import torch.distributed.tensor as dt; "
 _ROWWISE = re.compile("embed|wte|down|^(o|out)_proj$|^w[o2]$|fc2")
@@ -61,8 +63,8 @@ class RankFixes:
             case remedies.JoinMesh(), _:
                 return self._on_whole_mesh(first, tensors, mesh)
             case _, "on-host":
-                modules = _modules(first, [name.rpartition(".")[0] for name in names])
-                code = f"[m.to(mesh.device_type) for m in {modules}]"
+                imports, modules = self._modules(first, (n.rpartition(".")[0] for n in names))
+                code = f"{imports}[m.to(mesh.device_type) for m in {modules}]"
                 return commented(code, first.meaning, _MESH)
             case _, "split-heads":
                 return self._one_mesh(mesh, tensors)
@@ -117,12 +119,26 @@ class RankFixes:
         remark = "do it after parallelize_module, and before any fully_shard"
         return commented(code, model.meaning, _MESH, remark)
 
+    def _modules(self, model: Variable, names: Iterable[str]) -> tuple[str, str]:
+        """An import, and the code for a list of the model's submodules with these names."""
+        if (own := list(dict.fromkeys(names))) == [""]:
+            return "", f"[{model.code}]"
+        if len(own) <= _MOST_LISTED:
+            return "", f"[*map({model.code}.get_submodule, [{', '.join(map(quoted, own))}])]"
+        paths = (model.own_name(name).split(".") for name in self._snapshot.by_name)
+        known = {".".join(path[:end]) for path in paths for end in range(len(path))}
+        globs = ", ".join(map(quoted, Globs(dict.fromkeys(own, ()), list(known)).shortest()))
+        is_chosen = f"[*m.parameters(), *m.buffers()] and any(fnmatch(n, p) for p in [{globs}])"
+        modules = f"[m for n, m in {model.code}.named_modules() if {is_chosen}]"
+        return "from fnmatch import fnmatch; ", modules
+
     def _materialised(self, model: Variable, names: Collection[str]) -> str:
         own = (t for t in self._snapshot.tensors if t.name.startswith(model.prefix))
         code = f"{model.code}.to_empty(device=mesh.device_type)"
         if len(names) < sum(tensor.kind in ("parameter", "buffer") for tensor in own):
-            modules = _modules(model, [name.rpartition(".")[0] for name in names])
-            code = f"[m.to_empty(recurse=False, device=mesh.device_type) for m in {modules}]"
+            imports, modules = self._modules(model, (name.rpartition(".")[0] for name in names))
+            call = "m.to_empty(recurse=False, device=mesh.device_type)"
+            code = f"{imports}[{call} for m in {modules}]"
         then = "then load the weights, and compute any buffer that a state_dict leaves out"
         return commented(code, model.meaning, _MESH, then)
 
@@ -209,8 +225,9 @@ class RankFixes:
             over = f"{model.code}.get_parameter({quoted(model.own_name(gaps[0].like))}).device_mesh"
         names = ["" if gap.module == model.prefix else model.own_name(gap.module) for gap in gaps]
         # Two findings may share this fix, and torch refuses a second call.
-        modules = f"m in {_modules(model, names)} if not isinstance(m, FSDPModule)"
-        imports = "from torch.distributed.fsdp import FSDPModule, fully_shard; "
+        imports, listed = self._modules(model, names)
+        modules = f"m in {listed} if not isinstance(m, FSDPModule)"
+        imports += "from torch.distributed.fsdp import FSDPModule, fully_shard; "
         remark = "do it before the model's first call, and before the optimizer is made"
         remark = remark if gaps[0].like else f"{_MESH}; {remark}"
         return imports, f"[fully_shard(m, mesh={over}) for {modules}]", remark
@@ -235,7 +252,7 @@ class RankFixes:
             ):
                 over, modules = _sliced(mesh, [axis]), modules + holders[name]
         others = {model.own_name(name).rpartition(".")[0] for name in self._snapshot.by_name}
-        globs = patterns(dict.fromkeys(modules, ()), list(others))
+        globs = Globs(dict.fromkeys(modules, ()), list(others)).by_layer()
         plan = ", ".join(f"{quoted(name)}: {_style(name)}" for name in globs)
         code = f"tp.parallelize_module({model.code}, {over}, {{{plan}}})" if modules else ""
         code += f"; {model.code}.tie_weights()" * any(w.aliases and code for w in weights.values())
@@ -247,12 +264,6 @@ class RankFixes:
 def _is_left_to_fsdp(tensor: TensorLayout, asked: Mapping[str, Spec]) -> bool:
     """Unless a finding asks for another spec, which takes tensor parallelism."""
     return tensor.outside_fsdp is not None and tensor.name not in asked
-
-
-def _modules(model: Variable, names: Iterable[str]) -> str:
-    if (own := list(dict.fromkeys(names))) == [""]:
-        return f"[{model.code}]"
-    return f"[*map({model.code}.get_submodule, [{', '.join(map(quoted, own))}])]"
 
 
 def _style(module: str) -> str:

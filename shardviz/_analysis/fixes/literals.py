@@ -1,22 +1,13 @@
 """Specs, meshes and sharders as Python source that needs no import but `sv`."""
 
-import fnmatch
-import glob
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
-from shardviz._analysis.folding import Fold, fold
 from shardviz._records import words
 from shardviz._records.placement import DeviceMesh, Spec
 from shardviz._records.remedies import Uses
 from shardviz._records.words import quoted
 
-_MOST_MERGED = 200
 _MOST_LISTED = 32  # devices
-
-
-class _Name(NamedTuple):
-    name: str
 
 
 def axes_code(axes: Sequence[str]) -> str:
@@ -60,36 +51,3 @@ def strategy_code(uses: Uses, zero: int = 3) -> str:
 def commented(code: str, *remarks: str) -> str:
     comment = words.printable("; ".join(filter(None, remarks)))
     return f"{code}  # {comment}" if comment else code
-
-
-def patterns(specs: Mapping[str, Spec], all_names: Sequence[str]) -> dict[str, Spec]:
-    """The same mapping, with globs that take in many layers and no other of `all_names`."""
-    sections = fold(list(map(_Name, specs)), lambda item: specs[item.name])
-    rules = {
-        pattern: specs[group.items[0].name]
-        for section in sections
-        for group in section.folds
-        for pattern in _globs(group, all_names)
-    }
-    # A weight's gradient and state end in its name, so one glob can often stand for them all.
-    for pattern in sorted(rules, key=len) if len(rules) <= _MOST_MERGED else ():
-        longer = [other for other in rules if other.endswith(f".{pattern}")]
-        if pattern in rules and longer:
-            spec, wide = rules[pattern], f"*{pattern}"
-            if all(specs.get(name) == spec for name in fnmatch.filter(all_names, wide)):
-                rules = {
-                    wide if p == pattern else p: s for p, s in rules.items() if p not in longer
-                }
-    return rules
-
-
-def _globs(group: Fold[_Name], all_names: Sequence[str]) -> list[str]:
-    def starred(name: str) -> str:
-        parts = zip(name.split("."), group.template, strict=True)
-        return ".".join(glob.escape(word) if isinstance(t, str) else "*" for word, t in parts)
-
-    globs = list(dict.fromkeys(starred(item.name) for item in group.items))
-    is_shorter = len(globs) < len(group.items)
-    if is_shorter and sum(len(fnmatch.filter(all_names, g)) for g in globs) == len(group.items):
-        return globs
-    return [glob.escape(item.name) for item in group.items]

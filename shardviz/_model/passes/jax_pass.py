@@ -15,7 +15,7 @@ from shardviz._compat import flax_internals, jax_internals
 from shardviz._model.passes.graph import Graph, Rule, Value
 from shardviz._model.passes.samples import Pass, SampleCall, Stand
 from shardviz._read.leaves import Modules, leaves
-from shardviz._read.members import is_tensor
+from shardviz._read.members import Member, is_tensor
 
 _SCOPE = "shardviz_block_"
 _VIEWS = ("reshape", "squeeze", "broadcast_in_dim", "sharding_constraint", "copy", "name")
@@ -37,6 +37,7 @@ def follow(model: Any, stands: Mapping[str, Stand], call: SampleCall) -> Pass:
     copy, modules = nnx.clone(model), Modules()
     (copy.eval if call.is_serving else copy.train)()
     held = [leaf for leaf in leaves(copy, modules) if leaf.slots]
+    _compute_as_cast(list(modules.values()), held, stands)
     numbered = [name for name in modules if re.fullmatch(r"(\D[^.]*\.)*\d+", name)]
     blocks = [name for name in numbered if callable(modules[name])]
     for number, name in enumerate(blocks):
@@ -74,6 +75,22 @@ def follow(model: Any, stands: Mapping[str, Stand], call: SampleCall) -> Pass:
     results = [array.value for array in reader.read(program, arrays, is_outermost=True)]
     ops = (op for layer in (*reader.layers, reader.rest) for op in layer.ops)
     return Pass(reader, results, (_WRITTEN_OUT,) * any(op.kind == "attention" for op in ops))
+
+
+def _compute_as_cast(modules: list[Any], held: list[Member], stands: Mapping[str, Stand]) -> None:
+    """A layer's `dtype` is fixed when it is made, and `nnx.Embed` takes it from its weight.
+
+    If the model computes in its weights' dtype throughout, it is taken to follow a cast of them.
+    """
+    weights = (leaf for leaf in held if leaf.kind == "parameter" and leaf.value.ndim > 1)
+    casts = {(jnp.dtype(leaf.value.dtype), stands[leaf.name].dtype) for leaf in weights}
+    typed = [m for m in modules if isinstance(vars(m).get("dtype"), type | jnp.dtype)]
+    if len(casts) != 1:
+        return
+    ((old, new),) = casts
+    if all(jnp.dtype(module.dtype) == old for module in typed):
+        for module in typed:
+            object.__setattr__(module, "dtype", jnp.dtype(new))
 
 
 def _mark(module: Any, scope: str) -> None:

@@ -63,3 +63,8 @@ def keep_batch_split(model: object, mesh: Mesh, axes: tuple[str, ...]) -> None:
         torch_internals.remove_forward_hooks(module, BatchSplit)
         if axes:
             module.register_forward_hook(BatchSplit(mesh, axes))
+
+
+def is_batch_kept_split(model: torch.nn.Module) -> bool:
+    tables = torch_internals.hook_tables(model)
+    return any(isinstance(hook, BatchSplit) for table in tables for hook in table.values())

@@ -1,0 +1,107 @@
+"""Writes many tensors' names as a few globs, so that a fix stays short."""
+
+import fnmatch
+import glob
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from shardviz._analysis.folding import Fold, fold
+from shardviz._records.placement import Spec
+
+_SHORT_ENOUGH = 120
+_MOST_SHORTENED = 400
+_LAST_DIGIT = re.compile(r"(.*?)(\d)(?!\d)(.*)", re.DOTALL)
+
+
+class _Name(NamedTuple):
+    name: str
+
+
+class Globs:
+    """No glob takes in a name that is to have another spec, or is to be left alone.
+
+    Args:
+        wanted: The spec for each name that a glob has to take in.
+        all_names: Those that a glob could take in.
+        settled: The specs of names that it may take in, since they have that spec already.
+    """
+
+    def __init__(
+        self, wanted: Mapping[str, Spec], all_names: Sequence[str], settled: Mapping[str, Spec] = {}
+    ) -> None:
+        self._wanted, self._all_names = wanted, all_names
+        self._allowed = {name: _plain(spec) for name, spec in {**settled, **wanted}.items()}
+
+    def by_layer(self) -> dict[str, Spec]:
+        """Whole names, with wildcards only for the numbers of layers."""
+        sections = fold(list(map(_Name, self._wanted)), lambda item: self._wanted[item.name])
+        return {
+            pattern: self._wanted[group.items[0].name]
+            for section in sections
+            for group in section.folds
+            for pattern in self._for_layers(group)
+        }
+
+    def shortest(self) -> dict[str, Spec]:
+        """Where those are long, with wildcards for the start and the end of a name as well."""
+        rules = self.by_layer()
+        if sum(map(len, rules)) <= _SHORT_ENOUGH or len(rules) > _MOST_SHORTENED:
+            return rules
+        left, short = set(self._wanted), {}
+        for pattern, spec in sorted(rules.items(), key=lambda rule: len(rule[0])):
+            if any(map(_matcher(pattern), left)):
+                wider = sorted(_wider(pattern), key=len)
+                best = next((each for each in wider if self._is_safe(each, spec)), pattern)
+                short[best] = spec
+                left -= set(filter(_matcher(best), left))
+        return short
+
+    def _is_safe(self, pattern: str, spec: Spec) -> bool:
+        matched = filter(_matcher(pattern), self._all_names)
+        return all(self._allowed.get(name) == _plain(spec) for name in matched)
+
+    def _for_layers(self, group: Fold[_Name]) -> list[str]:
+        def starred(name: str) -> str:
+            parts = zip(name.split("."), group.template, strict=True)
+            return ".".join(glob.escape(word) if isinstance(t, str) else "*" for word, t in parts)
+
+        names = [item.name for item in group.items]
+        starred_names, spec = list(dict.fromkeys(map(starred, names))), self._wanted[names[0]]
+        if len(starred_names) < len(names) and all(self._is_safe(g, spec) for g in starred_names):
+            return starred_names
+        return _by_tens(names)
+
+
+def _plain(spec: Spec) -> Spec:
+    """A replicated tensor of any rank takes the empty spec."""
+    return spec if any(spec) else ()
+
+
+def _matcher(pattern: str) -> Callable[[str], object]:
+    return re.compile(fnmatch.translate(pattern)).match
+
+
+def _by_tens(names: list[str]) -> list[str]:
+    """Such as "layers.1[024].w", for names that differ in the last digit of their first number."""
+    digits: dict[tuple[str, str], str] = {}
+    for name in names:
+        found = _LAST_DIGIT.match(name)
+        before, digit, after = found.groups() if found else (name, "", "")
+        digits[before, after] = digits.get((before, after), "") + digit
+    return [
+        glob.escape(before) + (f"[{own}]" if len(own) > 1 else own) + glob.escape(after)
+        for (before, after), own in digits.items()
+    ]
+
+
+def _wider(pattern: str) -> Iterator[str]:
+    """Globs that keep one run of its parts, and perhaps its first part."""
+    parts = pattern.split(".")
+    for start in range(len(parts)):
+        for stop in range(start + 1, len(parts) + 1):
+            if "*" not in (parts[start], parts[stop - 1]):
+                run = ".".join(parts[start:stop]) + (".*" if stop < len(parts) else "")
+                yield f"*.{run}" if start else f"*{run}"
+                if start > 1:
+                    yield f"{parts[0]}.*.{run}"
