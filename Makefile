@@ -10,7 +10,7 @@ PYTEST := -m pytest --nbval-current-env -n 2 --dist loadscope --no-loadscope-reo
 
 lab: $(VENV)/.installed
 	$(BIN)/jupyter trust notebooks/*.ipynb
-	$(BIN)/jupyter lab notebooks/00_quickstart.ipynb $(LAB_FLAGS)
+	$(BIN)/jupyter lab notebooks/00_quickstart.ipynb --ServerApp.root_dir=. $(LAB_FLAGS)
 
 test: $(VENV)/.installed
 	$(BIN)/python $(PYTEST) --nbval

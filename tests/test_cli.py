@@ -55,7 +55,7 @@ def test_counts_are_read_alike_everywhere(tmp_path):
     assert sv.load(saved).job == sv.Training("1,024", " 8K", "Full ", "2") == expected
     assert len(sv.load(saved).device_nbytes) == 1024
     assert len(sv.plan("llama-8b", "data=1,024, model=2").device_nbytes) == 2048
-    assert sv.search("llama-8b", expected, chip="v5p", devices="2^7")[0].devices == 128
+    assert len(sv.search("llama-8b", expected, chip="v5p", devices="2^7")[0].device_nbytes) == 128
     for text in ("1,5", "8.5k", "0", "1 024"):
         with pytest.raises(ValueError, match="batch is a whole number"):
             sv.Training(text)

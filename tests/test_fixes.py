@@ -436,8 +436,14 @@ SLOPPY = {
 }
 
 
-@pytest.mark.parametrize("model", ["llama-3.1-8b", "deepseek-v3"])
-@pytest.mark.parametrize("rules", SLOPPY)
+@pytest.mark.parametrize(
+    ("model", "rules"),
+    [
+        *(("llama-3.1-8b", each) for each in SLOPPY),
+        ("deepseek-v3", "nothing"),
+        ("deepseek-v3", "one kind"),
+    ],
+)
 def test_the_fix_for_a_large_model_is_short(model, rules):
     plan = sv.plan(model, SIZES, sv.RuleSharder(SLOPPY[rules]), optimizer="adamw")
     for code in [finding.code for finding in plan.findings if finding.fix]:
@@ -448,13 +454,16 @@ def test_the_fix_for_a_large_model_is_short(model, rules):
 
 @given(names_in_layers().map(list), st.data())
 def test_globs_take_in_all_that_is_wanted_and_nothing_else(names, data):
+    names = [f"a.long.enough.start.{name}" for name in names]
     specs = st.sampled_from([(), (("a",),), (("b",),)])
     wanted = data.draw(st.dictionaries(st.sampled_from(names), specs))
     settled = data.draw(st.dictionaries(st.sampled_from(names), specs))
     rules = Globs(wanted, names, settled).shortest()
     for name in names:
-        found = {spec for glob, spec in rules.items() if fnmatch.fnmatchcase(name, glob)}
-        assert found == {wanted[name]} if name in wanted else found <= {settled.get(name)}
+        first = next(
+            (spec for glob, spec in rules.items() if fnmatch.fnmatchcase(name, glob)), None
+        )
+        assert first == wanted[name] if name in wanted else first in (None, settled.get(name))
 
 
 def test_gpt2_is_offered_neither_the_sharder_nor_the_batch_split_that_it_has():

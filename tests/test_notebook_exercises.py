@@ -9,6 +9,7 @@ import pytest
 
 import shardviz as sv
 from notebook_cells import NOTEBOOKS, Notebook
+from ranks import codes
 from support import llama_config
 from test_explore import control
 
@@ -22,14 +23,14 @@ pytestmark = pytest.mark.filterwarnings(
 
 @pytest.fixture(scope="module")
 def opened():
-    """Gives a notebook after each of its cells has been run twice."""
+    """Gives a notebook after each of its cells has been run twice, and that for Colab never."""
     notebooks, torchao = {}, "torchao" in sys.modules
 
     def open_notebook(number):
         if number not in notebooks:
             notebooks.clear()
             notebook = Notebook(number)
-            for cell in notebook.cells:
+            for cell in notebook.cells[1:]:
                 notebook.run(cell)
                 notebook.run(cell)
             notebooks[number] = notebook
@@ -71,6 +72,12 @@ def test_every_exercise_has_a_test(number):
     assert len(written) == len(EXERCISES[number]) > 0
     for line, opening in zip(written, EXERCISES[number], strict=True):
         assert line.startswith(opening)
+
+
+@pytest.mark.parametrize("number", ["01", "02", "03", "04"])
+def test_each_cell_runs_twice(opened, number):
+    """The others are opened by the tests below."""
+    assert "sv" in opened(number).variables
 
 
 @exercise("00", "Predict the grid")
@@ -234,6 +241,17 @@ def test_adafactors_vectors_are_split_where_they_run_along_a_weights_rows(nb):
     assert state.nbytes < sv.layout(nb.params).nbytes / 100
 
 
+@pytest.mark.parametrize("name", ["training", "serving"])
+def test_a_pasted_fix_makes_the_cells_plan_fit(opened, name):
+    nb, slot = opened("05"), "# To try the fix, paste it here."
+    cell = nb.cells[nb.index(f"{name} = sv.plan")]
+    nb.run(cell)
+    assert not nb.variables[name].estimate.fits
+    nb.run(cell.replace(slot, nb.run(f"{name}.findings[0].fix")))
+    assert nb.variables[name].estimate.fits
+    nb.run(cell)
+
+
 def fits(plan):
     return "over-capacity" not in [finding.code for finding in plan.findings]
 
@@ -269,6 +287,12 @@ def test_a_config_of_ones_own_and_the_playground(nb, tmp_path):
     assert list(nb.run(nb.quote("sv.explore()")).layout_plan) == ["tensor"]
 
 
+def test_keeping_the_batch_split_does_what_the_text_says(opened):
+    nb = opened("06")
+    assert nb.loose.nbytes < nb.held.nbytes < nb.larger[1].nbytes < 1.25 * nb.held.nbytes
+    assert nb.larger[0].nbytes == nb.larger[1].nbytes
+
+
 @pytest.mark.sweep
 @exercise("06", "Trace `product`")
 def test_two_arrays_split_by_rows_gather_the_second(nb):
@@ -301,6 +325,16 @@ def test_a_real_size_has_the_same_collectives_but_larger(nb):
     assert all(c.seconds > 0 for c in trace.collectives)
 
 
+def test_training_again_draws_the_same_curve(opened):
+    nb = opened("07")
+    before = nb.losses
+    nb.run(nb.cells[nb.index("def train")])
+    nb.run(nb.cells[nb.index("plt.subplots")])
+    unbroken, resumed = (line.get_ydata() for line in nb.axes.lines)
+    np.testing.assert_allclose(unbroken, before, rtol=1e-5)
+    np.testing.assert_allclose(resumed, before[10:], rtol=1e-3)
+
+
 @pytest.mark.sweep
 @exercise("07", "Compare `sv.trace")
 def test_recomputation_is_a_good_part_of_the_work(nb):
@@ -310,19 +344,30 @@ def test_recomputation_is_a_good_part_of_the_work(nb):
     assert 0.2 < 1 - nb.run(flops) / with_remat < 0.4
 
 
+def test_the_planted_mistake_shows_at_half_the_size_and_can_be_mended(opened):
+    nb = opened("08")
+    assert ["Strided" in str(nb.mlp[f"{n}_proj.weight"]) for n in ("up", "down")] == [True, False]
+    cell = nb.cells[nb.index('mlp="feed_forward"')]
+    nb.run(cell.replace("1024", "512").replace("4096", "2048"))
+    assert codes(nb.model) == ["partly-replicated"]
+    nb.run_from('mlp="feed_forward"', 'mlp="mlp"')
+    assert codes(nb.model) == []
+
+
 @pytest.mark.sweep
 @exercise("08", "Make the mesh")
 def test_a_wider_tensor_dimension_cuts_heads(nb):
     nb.run(nb.cells[nb.index("(16, 4)")].replace("(16, 4)", nb.quote("(8, 8)")))
-    assert [f.code for f in sv.layout(nb.sharded("mlp")).findings] == ["split-heads"]
+    assert codes(nb.sharded("mlp")) == ["split-heads"]
 
 
 @pytest.mark.sweep
 @exercise("08", "See what a new layer")
 def test_a_new_layer_is_plain(nb):
     nb.run('mended = sharded("mlp")')
-    nb.run(nb.quote("mended.lm_head = torch.nn.Linear(512, 4096)"))
-    assert [(f.code, f.names) for f in sv.layout(nb.mended).findings] == [
+    nb.run(nb.quote("mended.lm_head = torch.nn.Linear(1024, 4096)"))
+    found = sv.layout(nb.mended).findings
+    assert [(f.code, f.names) for f in found if f.severity != "note"] == [
         ("replicated", ("lm_head.weight",)),
         ("outside-fsdp", ("lm_head.weight", "lm_head.bias")),
     ]

@@ -16,7 +16,7 @@ OTHER_SIZES = {
     "05": {"llama-3.1-70b": "qwen3-32b"},
     "06": {'"hidden_size": 384': '"hidden_size": 768', '"vocab_size": 512': '"vocab_size": 2048'},
     "07": {'"intermediate_size": 256': '"intermediate_size": 512'},
-    "08": {'"hidden_size": 512': '"hidden_size": 256'},
+    "08": {'"hidden_size": 1024': '"hidden_size": 256'},
 }
 ON_DEVICES = [number for number in NOTEBOOKS if number not in ("05", "08")]
 

@@ -1,6 +1,7 @@
 """What nbval can't see: how the notebooks are written, stamped and installed on Colab."""
 
 import ast
+import itertools
 import re
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ import nbformat
 import pytest
 
 import shardviz as sv
+from support import run_python
 
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
@@ -78,6 +80,23 @@ def test_the_explorer_is_saved_as_a_picture():
 def test_links_to_other_notebooks_lead_somewhere(path):
     for link in re.findall(r"\]\(([\w./-]+)\)", path.read_text(encoding="utf-8")):
         assert (path.parent / link).exists()
+
+
+def test_each_notebook_leads_on_to_the_next():
+    for path, following in itertools.pairwise(NOTEBOOKS):
+        assert f"]({following.name})" in nbformat.read(path, as_version=4).cells[-1].source
+
+
+def test_make_lab_serves_the_manual_too():
+    """Given a file, JupyterLab would serve only its folder."""
+    recipe = subprocess.check_output(["make", "--dry-run", "lab"], cwd=ROOT, text=True)
+    arguments = recipe.splitlines()[-1].split()[2:]
+    code = f"""
+        from jupyterlab.labapp import LabApp
+        server = LabApp.initialize_server([*{arguments}, "--no-browser", "--ServerApp.port=0"])
+        print(server.root_dir, server.file_to_run)
+    """
+    assert run_python(code, cwd=ROOT).split()[0] == str(ROOT)
 
 
 def test_nothing_installs_shardviz_by_name():

@@ -3,7 +3,8 @@
 import fnmatch
 import glob
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import string
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shardviz._analysis.folding import Fold, fold
@@ -35,30 +36,35 @@ class Globs:
 
     def by_layer(self) -> dict[str, Spec]:
         """Whole names, with wildcards only for the numbers of layers."""
-        sections = fold(list(map(_Name, self._wanted)), lambda item: self._wanted[item.name])
-        return {
-            pattern: self._wanted[group.items[0].name]
-            for section in sections
-            for group in section.folds
-            for pattern in self._for_layers(group)
-        }
+        return self._rules(self._folds())
 
     def shortest(self) -> dict[str, Spec]:
-        """Where those are long, with wildcards for the start and the end of a name as well."""
-        rules = self.by_layer()
+        """Where those are long, with more wildcards. The first glob that fits a name counts."""
+        folds = self._folds()
+        rules = self._rules(folds)
         if sum(map(len, rules)) <= _SHORT_ENOUGH or len(rules) > _MOST_SHORTENED:
             return rules
-        left, short = set(self._wanted), {}
-        for pattern, spec in sorted(rules.items(), key=lambda rule: len(rule[0])):
-            if any(map(_matcher(pattern), left)):
+        left, short = set(self._all_names), {}
+        # The exceptions come first, so that a wider glob can follow for the rest.
+        for pattern, spec in self._rules(sorted(folds, key=lambda each: len(each.items))).items():
+            if any(map(_matcher(pattern), left & self._wanted.keys())):
                 wider = sorted(_wider(pattern), key=len)
-                best = next((each for each in wider if self._is_safe(each, spec)), pattern)
+                best = next((each for each in wider if self._is_safe(each, spec, left)), pattern)
                 short[best] = spec
                 left -= set(filter(_matcher(best), left))
         return short
 
-    def _is_safe(self, pattern: str, spec: Spec) -> bool:
-        matched = filter(_matcher(pattern), self._all_names)
+    def _folds(self) -> list[Fold[_Name]]:
+        sections = fold(list(map(_Name, self._wanted)), lambda item: self._wanted[item.name])
+        return [each for section in sections for each in section.folds]
+
+    def _rules(self, folds: list[Fold[_Name]]) -> dict[str, Spec]:
+        return {
+            g: self._wanted[each.items[0].name] for each in folds for g in self._for_layers(each)
+        }
+
+    def _is_safe(self, pattern: str, spec: Spec, names: Iterable[str]) -> bool:
+        matched = filter(_matcher(pattern), names)
         return all(self._allowed.get(name) == _plain(spec) for name in matched)
 
     def _for_layers(self, group: Fold[_Name]) -> list[str]:
@@ -68,9 +74,10 @@ class Globs:
 
         names = [item.name for item in group.items]
         starred_names, spec = list(dict.fromkeys(map(starred, names))), self._wanted[names[0]]
-        if len(starred_names) < len(names) and all(self._is_safe(g, spec) for g in starred_names):
-            return starred_names
-        return _by_tens(names)
+        are_safe = (self._is_safe(each, spec, self._all_names) for each in starred_names)
+        return (
+            starred_names if len(starred_names) < len(names) and all(are_safe) else _by_tens(names)
+        )
 
 
 def _plain(spec: Spec) -> Spec:
@@ -90,9 +97,15 @@ def _by_tens(names: list[str]) -> list[str]:
         before, digit, after = found.groups() if found else (name, "", "")
         digits[before, after] = digits.get((before, after), "") + digit
     return [
-        glob.escape(before) + (f"[{own}]" if len(own) > 1 else own) + glob.escape(after)
+        glob.escape(before) + _any_of(own) + glob.escape(after)
         for (before, after), own in digits.items()
     ]
+
+
+def _any_of(digits: str) -> str:
+    if len(digits) > 3 and digits in string.digits:
+        return f"[{digits[0]}-{digits[-1]}]"
+    return f"[{digits}]" if len(digits) > 1 else digits
 
 
 def _wider(pattern: str) -> Iterator[str]:
