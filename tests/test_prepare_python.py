@@ -229,6 +229,17 @@ def test_the_host_draws_the_cpus_numbers(prepare, name):
         assert_alike(script, prepare)
 
 
+def test_hooks_that_are_cleared_by_a_new_table(prepare):
+    def script(prepare):
+        model = prepare(Around())
+        model.layer.register_forward_hook(lambda _, __, y: y * 2)
+        yield model(X)
+        model.layer._forward_hooks = collections.OrderedDict()
+        yield model(X)
+
+    assert_alike(script, prepare)
+
+
 CALLS = 0
 
 

@@ -13,6 +13,9 @@ import torch
 _MODULE_INTERNALS = frozenset({*vars(torch.nn.Module()), "_module_parameters"})  # the last is DDP's
 
 
+STORES = ("_parameters", "_buffers", "_modules")
+
+
 def module_stores(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """The dicts that hold a module's own parameters, buffers and children."""
     return module._parameters, module._buffers, module._modules
@@ -137,6 +140,7 @@ def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 """The code that runs a module's hooks around its `forward`."""
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+HOOK_ATTRIBUTES = tuple(f"_{name}" for name in _HOOKS)
 
 
 def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
@@ -154,10 +158,12 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
+OWN_TABLES = _MODULE_INTERNALS - {*STORES, "training"}
+
+
 def own_tables(module: torch.nn.Module) -> list[Any]:
     """What torch keeps on every module, apart from its tensors and children."""
-    stores = ("_parameters", "_buffers", "_modules")
-    return [vars(module).get(name) for name in _MODULE_INTERNALS if name not in stores]
+    return [vars(module).get(name) for name in OWN_TABLES]
 
 
 def settable_stores(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:

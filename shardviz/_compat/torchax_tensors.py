@@ -119,6 +119,12 @@ def stored(tensor: JaxTensor) -> jax.Array:
     return vars(tensor)["_elem"]
 
 
+def arrays_of(tensors: list[JaxTensor]) -> list[jax.Array]:
+    """`.jax()` of many that keep their own links, of which only the linked can be out of date."""
+    pairs = zip(tensors, map(vars, tensors), strict=True)
+    return [tensor.jax() if LINK in own else own["_elem"] for tensor, own in pairs]
+
+
 def store(tensor: JaxTensor, array: jax.Array) -> None:
     vars(tensor)["_elem"] = array
     vars(tensor).pop(HOST_COPY, None)

@@ -22,7 +22,7 @@ _LITERAL_NAME = re.compile(
 
 
 @dataclass
-class Line:
+class SourceLine:
     paths: list[list[str]] = field(default_factory=list)
     """Each global, with the attributes that are taken from it, as in `torch.nn.functional`."""
     attributes: set[str] = field(default_factory=set)
@@ -32,9 +32,9 @@ class Line:
 
 
 @lru_cache(maxsize=4096)
-def lines_of(code: CodeType) -> dict[int | None, Line]:
+def lines_of(code: CodeType) -> dict[int | None, SourceLine]:
     steps = [step for step in dis.get_instructions(code) if step.opname not in _FILLERS]
-    lines: dict[int | None, Line] = defaultdict(Line)
+    lines: dict[int | None, SourceLine] = defaultdict(SourceLine)
     for number, step in enumerate(steps):
         line = lines[step.positions.lineno if step.positions else None]
         if step.opname in _GLOBAL_OPS:

@@ -13,7 +13,7 @@ _FIRST_WAIT = 64
 
 
 @dataclass(eq=False)
-class Entry:
+class CacheEntry:
     sizes: object
     """The types of the tensor arguments, and the modes. A new one is always traced."""
     key: object
@@ -31,7 +31,7 @@ class CallCache:
     """
 
     def __init__(self, credit: int) -> None:
-        self._entries: list[Entry] = []
+        self._entries: list[CacheEntry] = []
         """The latest first."""
         self._credit = self._most_credit = credit
         self._waited, self._wait = 0, _FIRST_WAIT
@@ -39,12 +39,12 @@ class CallCache:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def like(self, sizes: object) -> Iterator[Entry]:
+    def like(self, sizes: object) -> Iterator[CacheEntry]:
         return (entry for entry in self._entries if entry.sizes == sizes)
 
-    def find(self, sizes: object, key: object) -> Entry | None:
+    def find(self, sizes: object, key: object, version: int | None = None) -> CacheEntry | None:
         for entry in self.like(sizes):
-            if entry.key == key and entry.guards.hold():
+            if entry.key == key and entry.guards.hold(version):
                 self._entries.remove(entry)
                 self._entries.insert(0, entry)
                 entry.uses += 1
@@ -65,7 +65,7 @@ class CallCache:
         self._waited, self._wait = 0, 2 * self._wait
         return True
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: CacheEntry) -> None:
         self._entries.insert(0, entry)
         del self._entries[MOST_ENTRIES:]
 

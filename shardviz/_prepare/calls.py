@@ -11,12 +11,12 @@ from jax.extend.core import jaxpr_as_fun
 from shardviz._compat import jax_internals
 from shardviz._compat.torch_subclasses import keeps_graph
 from shardviz._compat.torchax_tensors import is_on_jax
-from shardviz._place.torch_tensors import to_host
+from shardviz._place.torch_tensors import array_of, to_host
 from shardviz._prepare import graph, programs
 from shardviz._prepare.programs import Arrays, Programs
 from shardviz._prepare.structures import Builder
 from shardviz._prepare.tensors import IS_INNER, IS_ONE, Resident
-from shardviz._prepare.tracing import Trace
+from shardviz._prepare.tracing import TracedCall
 from shardviz._runtime.inplace import aliases, layouts
 
 NO_SEED = np.uint32(0)
@@ -30,7 +30,7 @@ class CompiledCall:
     donated: The numbers of the arrays whose memory a call without gradients may reuse.
     """
 
-    def __init__(self, trace: Trace, wanted: dict[int, Any], donated: Sequence[int]) -> None:
+    def __init__(self, trace: TracedCall, wanted: dict[int, Any], donated: Sequence[int]) -> None:
         self.trace, program, count = trace, trace.program, trace.result_count
         self._early_checks: Any = None
         if trace.errors:
@@ -55,7 +55,7 @@ class CompiledCall:
         trace = self.trace
         # A model that draws nothing leaves torch's generator alone, as it would on the CPU.
         seed: Any = np.uint32(torch.randint(2**32, ()).item()) if trace.is_random else NO_SEED
-        outputs, pullback = self._checked_outputs([*arrays, seed])
+        outputs, pullback = self._checked_outputs([*arrays, seed], [*tensors, seed])
 
         for number, array in zip(trace.written, outputs[trace.result_count :], strict=False):
             _write(tensors[number], array)
@@ -80,10 +80,15 @@ class CompiledCall:
             store[name] = builder.build(shape)
         return result
 
-    def _checked_outputs(self, arrays: Arrays) -> tuple[Arrays, Any]:
+    def _checked_outputs(self, arrays: Arrays, tensors: list[Any]) -> tuple[Arrays, Any]:
         passed = None
         if self._early_checks:
-            (passed,) = self._early_checks(*(arrays[number] for number in self._checked))
+            # A batch from the host is checked whole on one device, which needs no collective.
+            checked = (
+                array_of(tensors[n]) if isinstance(tensors[n], torch.Tensor) else arrays[n]
+                for n in self._checked
+            )
+            (passed,) = self._early_checks(*checked)
             if self._donates:
                 self._require(passed)
         if self._differentiable:

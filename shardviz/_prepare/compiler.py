@@ -11,17 +11,17 @@ from shardviz._compat.aten_ops import Args, Kwargs
 from shardviz._compat.torch_subclasses import past_subclasses
 from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._prepare import processes
-from shardviz._prepare.cache import CallCache, Entry
+from shardviz._prepare.cache import CacheEntry, CallCache
 from shardviz._prepare.calls import NO_SEED, CompiledCall, passes_gradients
 from shardviz._prepare.placement import Followers, Placer
 from shardviz._prepare.purity import Impure
 from shardviz._prepare.structures import Parts, Shape
-from shardviz._prepare.tracing import Trace, Tracer, is_among
+from shardviz._prepare.tracing import TracedCall, Tracer, is_among
 from shardviz._prepare.weights import Held, Weights
 from shardviz._runtime import autocast
 
 
-class Call:
+class ModuleInputs:
     """The arguments of one call, and the module's tensors as they are for it."""
 
     def __init__(self, args: Args, kwargs: Kwargs, training: bool) -> None:
@@ -72,7 +72,7 @@ class Compiler:
 
     def run(self, args: Args, kwargs: Kwargs, donated: Sequence[Any] = ()) -> Any:
         """Raises Impure, before anything has changed, if the call's Python has to run."""
-        call = Call(args, kwargs, self._module.training)
+        call = ModuleInputs(args, kwargs, self._module.training)
         if refusal := self.cache.find(call.sizes, call.arguments):
             raise Impure(*refusal.outcome.args)  # type: ignore[union-attr]
         call.join(*self._weights.current(), donated)
@@ -84,13 +84,13 @@ class Compiler:
             own = [self._placement.batch([t])[0] for t in call.held.tensors[call.held.on_mesh :]]
             arrays = [*call.weights, *own, *self._placement.batch(call.given.tensors)]
 
-        entry = self.cache.find(call.sizes, call.key)
+        entry = self.cache.find(call.sizes, call.key, self._weights.version)
         compiled: Any = entry.outcome if entry else self._compiled(call, arrays)
         if entry:
             _require_no_alias(call, compiled.trace, entry.guards.reached)
         return compiled(arrays, call.tensors, [*call.held.tensors, *call.given.objects])
 
-    def _compiled(self, call: Call, arrays: list[jax.Array]) -> CompiledCall:
+    def _compiled(self, call: ModuleInputs, arrays: list[jax.Array]) -> CompiledCall:
         if not self.cache.may_trace(call.sizes):
             raise self._what_keeps_changing(call)
         if not (self.cache or self._with_side_effects) and self._module is self._gradients.model:
@@ -100,7 +100,7 @@ class Compiler:
         def arranged(args: Args, kwargs: Kwargs) -> Any:
             return self._arranged(args, kwargs, bool(call.wanted))
 
-        def require_repeatable(trace: Trace) -> None:
+        def require_repeatable(trace: TracedCall) -> None:
             if trace.side_effect and call.sizes in self._with_side_effects:
                 raise trace.side_effect
             _require_no_alias(call, trace, tracer.reach.seen.keys())
@@ -111,8 +111,8 @@ class Compiler:
             self._require_no_collecting_hook()
             trace = tracer.trace(arrays, NO_SEED, require_repeatable)
         except Impure as verdict:
-            guards = tracer.reach.guards(_holds_tensor_on_jax)
-            self.cache.add(Entry(call.sizes, call.arguments, guards, Impure(*verdict.args)))
+            guards = tracer.reach.guards(_holds_tensor_on_jax, call.held.watched)
+            self.cache.add(CacheEntry(call.sizes, call.arguments, guards, Impure(*verdict.args)))
             raise
         shardings = {n: self._gradients.of(call.tensors[n], arrays[n]) for n in call.wanted}
         compiled = CompiledCall(trace, shardings, call.donated)
@@ -120,8 +120,8 @@ class Compiler:
             self._with_side_effects = [call.sizes, *self._with_side_effects[:100]]
         else:
             own = set(map(id, call.held.tensors))
-            guards = tracer.reach.guards(lambda value: is_among(value, own))
-            self.cache.add(Entry(call.sizes, call.key, guards, compiled))
+            guards = tracer.reach.guards(lambda value: is_among(value, own), call.held.watched)
+            self.cache.add(CacheEntry(call.sizes, call.key, guards, compiled))
         return compiled
 
     def _require_no_collecting_hook(self) -> None:
@@ -130,7 +130,7 @@ class Compiler:
         if any(map(torch_internals.has_forward_hooks, inner)):
             raise Impure("hands its layers' outputs to transformers")
 
-    def _what_keeps_changing(self, call: Call) -> Impure:
+    def _what_keeps_changing(self, call: ModuleInputs) -> Impure:
         latest = next(self.cache.like(call.sizes))
         name, place = latest.guards.first_change() or ("a value that is no tensor", "")
         return Impure(f"uses {name}, which keeps changing", place)
@@ -149,7 +149,7 @@ def _holds_tensor_on_jax(value: object) -> bool:
     return any(map(_holds_tensor_on_jax, value)) if type(value) is tuple else is_on_jax(value)
 
 
-def _require_no_alias(call: Call, trace: Trace, reached: Any) -> None:
+def _require_no_alias(call: ModuleInputs, trace: TracedCall, reached: Any) -> None:
     """A trace has copies of the arguments, and can't see that the model also has the originals."""
     aliased = [each for each in call.given.objects if id(each) in reached]
     if trace.written:
@@ -165,7 +165,7 @@ def _has_no_identity(value: object) -> bool:
     return isinstance(value, torch.Tensor) or type(value).__eq__ is not object.__eq__
 
 
-def _require_no_written_gradient(call: Call, trace: Trace) -> None:
+def _require_no_written_gradient(call: ModuleInputs, trace: TracedCall) -> None:
     """torch lets a parameter be written only past its gradient, as through `.data`."""
     passes = passes_gradients(trace.program, set(call.wanted))[trace.result_count :]
     for number, has_gradient in zip(trace.written, passes, strict=False):

@@ -11,6 +11,7 @@ import torch
 
 from shardviz._compat import jax_precision, torchax_state
 from shardviz._compat.aten_ops import Args, Kwargs, tensors_in, writes_to_first
+from shardviz._compat.causal_bias import is_causal_bias
 from shardviz._compat.torch_subclasses import flatten, unflatten
 from shardviz._compat.torchax_hooks import LeftToTorch
 from shardviz._compat.torchax_tensors import is_on_jax, wrap
@@ -97,7 +98,7 @@ def _needs_grad(value: object) -> bool:
 def _on_jax(value: Any) -> Any:
     """A scalar stays on the host, where it takes no part in type promotion."""
     is_on_host = isinstance(value, torch.Tensor) and not is_on_jax(value) and value.ndim
-    return wrap(jax_view_elem(value)) if is_on_host else value
+    return wrap(jax_view_elem(value)) if is_on_host and not is_causal_bias(value) else value
 
 
 def _kept(kind: Any, result: Any, given: set[int]) -> Any:

@@ -138,11 +138,37 @@ def _values_of(array: Any) -> list[Any]:
 
 
 class Guards:
+    """All that has to stay the same for a program to be right.
+
+    Args:
+        of_modules: On the modules' own attributes, which `Weights` compares on every call anyway.
+        others: On the rest.
+    """
+
+    def __init__(self, of_modules: "Values", others: "Values") -> None:
+        self._of_modules, self._others = of_modules, others
+        self._version: int | None = None
+        self.reached = of_modules.reached | others.reached
+
+    def hold(self, version: int | None = None) -> bool:
+        """`version` is that of the module's `Weights`, if they have just been read."""
+        if (version is None or version != self._version) and not self._of_modules.hold():
+            return False
+        self._version = version
+        return self._others.hold()
+
+    def first_change(self) -> tuple[str, str] | None:
+        """The name of a value that has changed, and the line that uses it."""
+        return self._of_modules.first_change() or self._others.first_change()
+
+
+class Values:
     """Takes the values as they are now. It runs on every call, so it reads them all in bulk.
 
     Args:
         namespaces: Those that the code has reached.
         contents: Likewise.
+        empty: Attributes that have to stay empty, as most tables of hooks are, with their dicts.
         names: All attributes that the code has named.
         is_input: Whether a value is an argument of the program, and so may change.
     """
@@ -151,21 +177,27 @@ class Guards:
         self,
         namespaces: list[Namespace],
         contents: list[Contents],
+        empty: list[tuple[dict[str, Any], str]],
         names: set[str],
         is_input: Callable[[object], bool],
     ) -> None:
         slots = [(space, name) for space in namespaces for name in space.used]
         slots = [(space, name) for space, name in slots if not is_input(space.values.get(name))]
-        self._getters: list[Any] = [space.values.get for space, _ in slots]
+        self._spaces = [space.values for space, _ in slots]
+        self._getters: list[Any] = [type(values).get for values in self._spaces]
         self._keys = [name for _, name in slots]
         self._objects = [s.owner for s in namespaces if s.is_strict and s.is_searched]
         self._arrays = [each.owner for each in contents if each.is_array]
-        self._containers = [each.owner for each in contents if not each.is_array]
+        containers = [each.owner for each in contents if not each.is_array]
+        self._containers = list(filter(len, containers))  # of an empty one, the size tells all
+        self._empty = [values for values, _ in empty], [name for _, name in empty]
         self._dicts = [each for each in self._containers if isinstance(each, dict)]
 
         self._labels = [(space.label or name, space.used[name]) for space, name in slots]
-        self._sized = self._containers + [space.values for space in namespaces if space.is_whole]
-        self._searched = [space.values for space in namespaces if space.is_searched]
+        self._sized = containers + [space.values for space in namespaces if space.is_whole]
+        searched = [space.values for space in namespaces if space.is_searched]
+        self._searched = list(filter(len, searched))
+        self._sized += [values for values in searched if not values]
         self._names = frozenset(names)
         self.reached = {id(s.owner) for s in namespaces} | {id(c.owner) for c in contents}
         self._all_keys, self._found = self._keys_now(), self._found_now()
@@ -174,29 +206,26 @@ class Guards:
         self._values = list(compress(self._values_now(), self._is_guarded))
 
     def hold(self) -> bool:
-        if self._sizes_now() != self._sizes:
+        if self._sizes_now() != self._sizes or any(map(dict.get, *self._empty)):
             return False
         if (keys := self._keys_now()) != self._all_keys:
             if self._found_now() != self._found:
                 return False
             self._all_keys = keys
-        now = list(compress(self._values_now(), self._is_guarded))
-        return all(are_same(self._values[i], now[i]) for i in self._differences(now))
+        now = compress(self._values_now(), self._is_guarded)
+        differences = list(compress(count(), map(operator.is_not, self._values, now)))
+        values = list(compress(self._values_now(), self._is_guarded)) if differences else []
+        return all(are_same(self._values[i], values[i]) for i in differences)
 
     def first_change(self) -> tuple[str, str] | None:
-        """The name of a value that has changed, and the line that uses it."""
-        slots = map(operator.call, self._getters, self._keys, repeat(MISSING))
-        for label, old, new in zip(self._labels, self._values, slots, strict=False):
+        for label, old, new in zip(self._labels, self._values, self._values_now(), strict=False):
             if not are_same(old, new):
                 return label
         return None
 
-    def _differences(self, now: list[Any]) -> Iterator[int]:
-        return compress(count(), map(operator.is_not, self._values, now))
-
     def _values_now(self) -> Iterator[Any]:
         return chain(
-            map(operator.call, self._getters, self._keys, repeat(MISSING)),
+            map(operator.call, self._getters, self._spaces, self._keys, repeat(MISSING)),
             map(type, self._objects),
             chain.from_iterable(self._containers),
             chain.from_iterable(map(dict.values, self._dicts)),

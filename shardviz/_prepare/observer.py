@@ -16,7 +16,7 @@ from shardviz._compat import torch_internals
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_hooks import LeftToTorch
 from shardviz._prepare import purity
-from shardviz._prepare.bytecode import Line, lines_of, nested_in
+from shardviz._prepare.bytecode import SourceLine, lines_of, nested_in
 from shardviz._prepare.purity import Author, Impure
 from shardviz._prepare.reach import Reach
 from shardviz._runtime.host_tensors import Uncompilable
@@ -99,8 +99,7 @@ class Observer:
         module = frame.f_locals["self"]
         if torch_internals.has_backward_hooks(module):
             raise Impure(f"calls a {type(module).__name__} that has a backward hook")
-        for table in torch_internals.hook_tables(module):
-            self._reach.add(table, True, "a hook")
+        self._reach.add_hooks(module)
 
     def _call(self, frame: FrameType, author: Author) -> Any:
         code = frame.f_code
@@ -137,7 +136,7 @@ class Observer:
                 self._verdict = self._verdict or verdict_on(error, traceback)
         return self._step
 
-    def _line(self, frame: FrameType, line: Line) -> None:
+    def _line(self, frame: FrameType, line: SourceLine) -> None:
         reach, is_users = self._reach, self._is_users[id(frame.f_code)]
         self._require_no_draw()
         reach.place = place = f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -13,6 +13,7 @@ import weakref
 from abc import ABC
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from itertools import product
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -31,7 +32,7 @@ import torch
 from shardviz._compat import torch_internals
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._prepare import purity
-from shardviz._prepare.guards import MISSING, Attributes, Contents, Guards, Namespace
+from shardviz._prepare.guards import MISSING, Attributes, Contents, Guards, Namespace, Values
 from shardviz._prepare.purity import Author, Impure
 
 MOST_ITEMS, MOST_BYTES = 100_000, 2**24
@@ -72,6 +73,8 @@ class Reach:
         self.functions: dict[int, list[tuple[FunctionType, bool]]] = defaultdict(list)
         """By the id of their code, and with whether they were reached strictly."""
         self.seen: dict[int, tuple[Any, bool]] = {}
+        self._hooked: dict[int, Namespace] = {}
+        """Those of the modules whose hooks count."""
         self._is_input, self._uses_all = is_input, False
         self._unused: dict[str, list[Namespace]] = defaultdict(list)
         self._called: set[int] = set()
@@ -80,6 +83,16 @@ class Reach:
 
     def add(self, value: object, is_strict: bool, name: str = "") -> None:
         self._pending.append((value, is_strict, name))
+        self._settle()
+
+    def add_hooks(self, module: torch.nn.Module) -> None:
+        """Its tables of hooks, which a script may change or replace."""
+        self._hooked[id(module)] = self._open(vars(module), module, True)
+        for table in torch_internals.hook_tables(module):
+            if id(table) not in self.contents:
+                self._pending += [
+                    (h, True, "a hook") for h in self._items_of(table, True, "a hook")
+                ]
         self._settle()
 
     def name(self, names: Iterable[str]) -> None:
@@ -144,8 +157,25 @@ class Reach:
             contents.undo()
             del self.contents[id(contents.owner)]
 
-    def guards(self, is_input: Callable[[object], bool]) -> Guards:
-        return Guards([*self.namespaces.values()], [*self.contents.values()], self.names, is_input)
+    def guards(self, is_input: Callable[[object], bool], watched: set[int]) -> Guards:
+        """`watched` has the ids of the dicts and lists that `Weights` compares."""
+        empty: list[tuple[Any, str]] = []
+        for space, name in product(self._hooked.values(), torch_internals.HOOK_ATTRIBUTES):
+            if space.values[name]:
+                space.used.setdefault(name, "")
+            else:  # as nearly all are, so they have a quicker guard
+                empty.append((space.values, name))
+                self.contents.pop(id(space.values[name]), None)
+
+        def is_watched(space: Namespace) -> bool:
+            return id(space.values) in watched and torch_internals.OWN_TABLES.isdisjoint(space.used)
+
+        def values(of_modules: bool) -> Values:
+            spaces = [s for s in self.namespaces.values() if is_watched(s) == of_modules]
+            contents = [c for c in self.contents.values() if (id(c.owner) in watched) == of_modules]
+            return Values(spaces, contents, [] if of_modules else empty, self.names, is_input)
+
+        return Guards(values(of_modules=True), values(of_modules=False))
 
     def _settle(self) -> None:
         while self._pending:

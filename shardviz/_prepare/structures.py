@@ -137,7 +137,7 @@ class Builder:
             vars(node).update(zip(shape.names, map(self.build, shape.attributes), strict=True))
 
 
-class Snapshot:
+class ArgumentContents:
     """What some objects hold now, to tell later which have been written to."""
 
     def __init__(self, objects: list[Any]) -> None:

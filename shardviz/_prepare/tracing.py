@@ -19,7 +19,7 @@ from shardviz._prepare.custom_backward import require_self_contained
 from shardviz._prepare.observer import Observer, verdict_on
 from shardviz._prepare.purity import Impure
 from shardviz._prepare.reach import Reach
-from shardviz._prepare.structures import Builder, Parts, Shape, Snapshot
+from shardviz._prepare.structures import ArgumentContents, Builder, Parts, Shape
 from shardviz._prepare.weights import Held
 from shardviz._runtime import checks, custom_gradients, host_tensors, no_grad
 from shardviz._runtime.environment import running_torch
@@ -29,7 +29,7 @@ Forward = Callable[..., Any]
 
 
 @dataclass
-class Trace:
+class TracedCall:
     """The program takes the module's arrays, the arguments' and a seed.
 
     It gives the results, then the new values of the written arrays, and then the checks.
@@ -71,9 +71,11 @@ class Tracer:
         self._lent: set[int] = set()
         self.reach = Reach(lambda value: is_among(value, self._lent))
 
-    def trace(self, arrays: list[jax.Array], seed: Any, judge: Callable[[Trace], None]) -> Trace:
+    def trace(
+        self, arrays: list[jax.Array], seed: Any, judge: Callable[[TracedCall], None]
+    ) -> TracedCall:
         """`judge` may refuse the finished trace, by raising Impure."""
-        self._trace, self._has_gradients = Trace(), torch.is_grad_enabled()
+        self._trace, self._has_gradients = TracedCall(), torch.is_grad_enabled()
         try:
             with LENDING, contextlib.ExitStack() as self._lending:
                 self._trace.program = jax.jit(self._run).trace(arrays, seed).jaxpr
@@ -100,7 +102,7 @@ class Tracer:
             for number, own in attributes.items():
                 vars(lent[number]).update(own)
             known = [*lent[:count], *builder.objects]
-            snapshot = Snapshot(known)
+            snapshot = ArgumentContents(known)
 
             # These last until the trace has been judged.
             self._lending.enter_context(self._held.replaced_by(lent[:count]))
@@ -130,8 +132,7 @@ class Tracer:
         for value in (self._held.modules[0], forward, *self._given.foreign):
             self.reach.add(value, True)
         for module in self._held.modules[1:]:
-            for table in torch_internals.hook_tables(module):
-                self.reach.add(table, True, "a hook")
+            self.reach.add_hooks(module)
         for value in self._given.objects:
             self.reach.add(None if isinstance(value, torch.Tensor) else type(value), False)
         with (
@@ -145,7 +146,7 @@ class Tracer:
         return result
 
     def _results(
-        self, result: Any, known: list[Any], snapshot: Snapshot, lent: list[Any]
+        self, result: Any, known: list[Any], snapshot: ArgumentContents, lent: list[Any]
     ) -> list[jax.Array]:
         """All that the caller will see: what is returned, put into an argument, or stored."""
         parts, trace = Parts(known, lambda value: id(value) in self.reach.seen), self._trace

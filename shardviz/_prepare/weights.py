@@ -1,16 +1,17 @@
 """A module's tensors, read anew only when something in it has changed."""
 
 import contextlib
+import gc
 import operator
 from collections.abc import Iterator, Sequence
-from itertools import chain, compress
+from itertools import chain, compress, repeat
 from typing import Any, NamedTuple
 
 import jax
 import torch
 
 from shardviz._compat import torch_internals
-from shardviz._compat.torchax_tensors import is_on_jax
+from shardviz._compat.torchax_tensors import arrays_of, is_on_jax
 from shardviz._place.slots import put
 from shardviz._prepare.placement import Placer
 from shardviz._prepare.purity import is_immutable
@@ -18,7 +19,7 @@ from shardviz._read.members import Member
 from shardviz._runtime import weight_layouts
 from shardviz._runtime.modules.state import LENDING, State, containers
 
-_layout = operator.attrgetter("sharding", "shape", "dtype")
+_layout = operator.attrgetter("sharding", "aval")
 
 
 class Held(NamedTuple):
@@ -30,6 +31,8 @@ class Held(NamedTuple):
     signature: object
     """Equal for equal names, ties, shapes and layouts."""
     modules: list[torch.nn.Module]
+    watched: set[int]
+    """The ids of the dicts and lists of which a change gives `Weights` another version."""
 
     @contextlib.contextmanager
     def replaced_by(self, stand_ins: Sequence[torch.Tensor]) -> Iterator[None]:
@@ -63,9 +66,15 @@ class Weights:
         self._module, self._root, self._placement = module, root, placement
         self._dicts: list[dict[Any, Any]] = []
         self._lists: list[list[Any]] = []
+        self._spaces: list[dict[str, Any]] = []
+        self._names: list[str] = []
+        """With `_spaces`, the attributes of the modules, but for torch's own tables."""
+        self._sized: list[Any] = []
+        self._sizes: list[int] = []
         self._seen: list[Any] = [None]
         self._layouts: list[Any] = []
-        self._held = Held([], [], 0, None, [])
+        self._held = Held([], [], 0, None, [], set())
+        self.version = 0
 
     def current(self) -> tuple[Held, list[jax.Array]]:
         """With the arrays of those on the mesh. It runs on every call, so it compares in bulk."""
@@ -73,27 +82,34 @@ class Weights:
             if self._may_have_other_tensors():
                 self._read()
             arrays = self._arrays()
-            if list(map(_layout, arrays)) != self._layouts:
+            if (layouts := list(map(_layout, arrays))) == self._layouts:
+                self._layouts = layouts  # the same objects compare at once
+            else:
                 self._read()
                 arrays = self._arrays()
             return self._held, arrays
 
     def _arrays(self) -> list[jax.Array]:
-        return [tensor.jax() for tensor in self._held.tensors[: self._held.on_mesh]]
+        return arrays_of(self._held.tensors[: self._held.on_mesh])
 
     def _values(self) -> list[Any]:
-        return [*chain.from_iterable(map(dict.values, self._dicts)), *chain(*self._lists)]
+        attributes = map(dict.get, self._spaces, self._names, repeat(self))  # self, if deleted
+        items = gc.get_referents(*self._dicts, *self._lists)  # thrice as fast as iterating
+        keys = chain.from_iterable(self._dicts)
+        return [*attributes, *items, *keys, *map(type, self._held.modules)]
 
     def _may_have_other_tensors(self) -> bool:
         before, now = self._seen, self._values()
-        if len(now) != len(before):
+        if len(now) != len(before) or list(map(len, self._sized)) != self._sizes:
             return True
-        differs = list(map(operator.is_not, now, before))
-        if not any(differs):
+        if all(map(operator.is_, now, before)):
             return False
-        if not all(map(is_immutable, chain(compress(now, differs), compress(before, differs)))):
+        differs = list(map(operator.is_not, now, before))
+        changed = chain(compress(now, differs), compress(before, differs))
+        # A string may be a key, and so a part of a tensor's name.
+        if not all(is_immutable(value) and type(value) is not str for value in changed):
             return True
-        self._seen = now
+        self._seen, self.version = now, self.version + 1
         return False
 
     def _read(self) -> None:
@@ -108,10 +124,22 @@ class Weights:
         if signature == self._held.signature:
             signature = self._held.signature  # the same object compares at once
         modules = list(self._module.modules())
-        self._held = Held(places, tensors, len(self._layouts), signature, modules)
+        self._held = Held(
+            places, tensors, len(self._layouts), signature, modules, self._watch(modules)
+        )
+        self._seen, self.version = self._values(), self.version + 1
 
-        hooks = {id(table) for module in modules for table in torch_internals.own_tables(module)}
-        boxes = [box for box in containers(self._module) if id(box) not in hooks]
+    def _watch(self, modules: list[torch.nn.Module]) -> set[int]:
+        own = {id(table) for module in modules for table in torch_internals.own_tables(module)}
+        self._sized = [box for box in containers(self._module) if id(box) not in own]
+        self._sizes = list(map(len, self._sized))
+        self._spaces, self._names = [], []
+        for module in modules:
+            own.add(id(vars(module)))
+            names = [*torch_internals.STORES, "training", *torch_internals.plain_attributes(module)]
+            self._spaces += [vars(module)] * len(names)
+            self._names += names
+        boxes = [box for box in self._sized if box and id(box) not in own]
         self._dicts = [box for box in boxes if isinstance(box, dict)]
         self._lists = [box for box in boxes if isinstance(box, list)]
-        self._seen = self._values()
+        return set(map(id, self._sized))
