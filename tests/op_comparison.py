@@ -21,6 +21,7 @@ _TOLERANCES = {
 
 def _several(result):
     results = result if isinstance(result, tuple | list) else [result]
+    results = (torch.tensor(each) if isinstance(each, bool) else each for each in results)
     return [each for each in results if isinstance(each, torch.Tensor)]
 
 
