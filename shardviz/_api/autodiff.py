@@ -17,7 +17,7 @@ from shardviz._read.trees import require_finite
 from shardviz._read.variables import parameter_names, variables_for
 from shardviz._records.finding import Finding
 from shardviz._records.outcome import TRANSFORMS, Outcome
-from shardviz._records.remedies import Call
+from shardviz._records.remedies import CallCode
 from shardviz._records.snapshot import Match, Snapshot, Variable, name_pattern
 from shardviz._records.tensor import TensorLayout
 from shardviz._views.autodiff_page import autodiff_page, short_spec
@@ -38,7 +38,7 @@ class AutodiffTable(Result):
         self,
         source: Snapshot,
         outcomes: dict[str, dict[str, Outcome]],
-        calls: dict[str, Call],
+        calls: dict[str, CallCode],
         jit: bool,
     ) -> None:
         self._source, self._outcomes, self._calls, self._jit = source, outcomes, calls, jit
@@ -114,7 +114,7 @@ def autodiff(
     return AutodiffTable(snapshot_of(args[0]), outcomes, calls, jit)
 
 
-def _call_of(function: Callable[..., Any], args: tuple[Any, ...]) -> Call:
+def _call_of(function: Callable[..., Any], args: tuple[Any, ...]) -> CallCode:
     """By the user's variables. Where there is none, by a stand-in that the fix explains."""
 
     def named(value: object, stand_in: str, role: str) -> Variable:
@@ -126,4 +126,6 @@ def _call_of(function: Callable[..., Any], args: tuple[Any, ...]) -> Call:
     names = dict(enumerate(parameter_names(function))) if len(args) > 1 else {0: "x"}
     arguments = [named(a, names.get(n, f"arg{n}"), f"argument {n + 1}") for n, a in enumerate(args)]
     f = named(function, "f", "the function that you gave autodiff")
-    return Call(f.code, tuple(a.code for a in arguments), tuple(v.meaning for v in (f, *arguments)))
+    return CallCode(
+        f.code, tuple(a.code for a in arguments), tuple(v.meaning for v in (f, *arguments))
+    )

@@ -114,7 +114,7 @@ class SplitGradients:
 
 
 @dataclass(frozen=True)
-class Call:
+class CallCode:
     """What the user's code calls a function and its arguments."""
 
     function: str
@@ -128,7 +128,7 @@ class SplitResult:
     """Split a function's result like its input, or its derivative by our transform so named."""
 
     transform: str
-    call: Call
+    call: CallCode
     is_explicit: bool
     """Whether the input is on Explicit axes."""
 

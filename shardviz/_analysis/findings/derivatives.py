@@ -14,7 +14,7 @@ _CURED_BY = {"grad": "grad", "vjp": "grad", "jacrev": "jacrev", "jacfwd": "jacfw
 
 def lost_sharding(
     outcomes: Mapping[str, Mapping[str, Outcome]],
-    calls: Mapping[str, remedies.Call],
+    calls: Mapping[str, remedies.CallCode],
     source: Snapshot,
 ) -> Iterator[Finding]:
     lost = {
