@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from shardviz._analysis.fixes.literals import patterns
+from shardviz._analysis.fixes.globs import Globs
 from shardviz._explorer.state import ANNOTATED, GIVEN, STRATEGIES, Inputs
 from shardviz._explorer.subjects import Subject
 from shardviz._plan.code import plan_code
@@ -123,7 +123,7 @@ class Planned:
         else:  # any other sharder is written out
             weights = (t for t in self.plan.tensors if t.kind not in TRAINING_KINDS)
             specs = {tensor.name: tensor.placement.spec for tensor in weights}
-            rules = patterns(specs, list(self.subject.shapes(None).snapshot.by_name))
+            rules = Globs(specs, list(self.subject.shapes(None).snapshot.by_name)).by_layer()
         if rules:
             listed = [f"    {quoted(rule)}: {spec_code(spec)}," for rule, spec in rules.items()]
             lines += [

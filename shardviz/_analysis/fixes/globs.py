@@ -2,6 +2,7 @@
 
 import fnmatch
 import glob
+import itertools
 import re
 import string
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -51,7 +52,7 @@ class Globs:
                 wider = sorted(_wider(pattern), key=len)
                 best = next((each for each in wider if self._is_safe(each, spec, left)), pattern)
                 short[best] = spec
-                left -= set(filter(_matcher(best), left))
+                left = set(itertools.filterfalse(_matcher(best), left))
         return short
 
     def _folds(self) -> list[Fold[_Name]]:
