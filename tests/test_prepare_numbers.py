@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import shardviz as sv
-from small_scripts import Around, X, assert_alike, trained
+from small_scripts import Around, X, assert_alike, op_by_op, trained
 from support import llama
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -209,3 +209,91 @@ def test_a_view_of_a_parameter_follows_it_and_cannot_be_written_with_a_gradient(
         return [row.detach()]
 
     assert_alike(script, prepare)
+
+
+PREDICATES = ("isnan", "isinf", "isposinf", "isneginf", "isfinite", "signbit", "logical_not")
+
+
+def test_nan_and_infinity_are_seen(prepare):
+    odd = torch.tensor([torch.nan, torch.inf, -torch.inf, -0.0, 0.0, -0.5, 0.5, 2]).expand(8, 8)
+
+    def judged(y):
+        calls = [getattr(torch, name) for name in PREDICATES]
+        calls += [getattr(torch.Tensor, name) for name in PREDICATES]
+        finite = y[:, [0, 5, 7]]
+        return *(call(y) for call in calls), finite.nansum(1), finite.nanmean(1), y.nan_to_num()
+
+    def script(prepare):
+        inside = prepare(Around(lambda m, x: judged(x * m.layer.bias.abs())))
+        outside = prepare(Around(lambda m, x: x * m.layer.bias.abs()))
+        return *inside(odd), *judged(outside(odd))
+
+    assert_alike(script, prepare)
+
+
+def two_layers():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+
+
+SHARING = {
+    "transposed": lambda m: setattr(m[1], "weight", nn.Parameter(m[0].weight.t())),
+    "data": lambda m: setattr(m[1].weight, "data", m[0].weight.data),
+}
+
+
+@pytest.mark.parametrize("name", SHARING)
+def test_parameters_with_one_memory_are_refused_before_and_followed_afterwards(prepare, name):
+    SHARING[name](model := two_layers())
+    with pytest.raises(ValueError, match=r"0\.weight and 1\.weight .* same memory"):
+        prepare(model)
+    assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
+
+    def script(prepare):
+        SHARING[name](model := prepare(two_layers()))
+        return trained(model, X / 4)
+
+    assert_alike(script, prepare)
+
+
+def test_a_view_of_a_buffer_is_refused_but_chunks_are_not(prepare):
+    model = two_layers()
+    model[0].weight.data, model[1].weight.data = torch.ones(8, 16).chunk(2, dim=1)
+    prepare(model)
+    model = two_layers()
+    model.cache = nn.Buffer(torch.zeros(2, 8))
+    model.keys = model.cache[0]
+    with pytest.raises(ValueError, match="same memory"):
+        prepare(model)
+
+
+@pytest.mark.parametrize("has_view", [False, True])
+def test_the_script_keeps_its_hold_on_a_buffer_and_an_attribute(prepare, has_view):
+    def forward(model, x):
+        model.total += x.sum()
+        return model.layer(x) / model.temperature
+
+    def script(prepare):
+        model = Around(forward)
+        model.temperature = temperature = torch.tensor(1.0)
+        model.total = total = nn.Buffer(torch.zeros(2))
+        views = [temperature[None], total[0]] if has_view else []
+        prepare(model)(X)
+        temperature *= 0.5
+        del views
+        return model(X), total
+
+    assert_alike(script, prepare)
+
+
+def test_a_write_to_one_argument_reaches_another_that_overlaps_it(prepare):
+    def forward(model, pair):
+        pair[0].mul_(2)
+        return model.layer(pair[1])
+
+    def script(prepare):
+        model, apart, x = prepare(Around(forward)), (X.clone(), X.clone()), X.repeat(1, 2)
+        return model(apart), model((x[:, :8], x[:, 1:9])), x
+
+    with op_by_op("memory"):
+        assert_alike(script, prepare)

@@ -748,3 +748,17 @@ def test_a_trace_takes_cpu_tensors_too(prepare):
 def test_a_function_that_torch_takes_apart_gets_outside_tensors_too(prepare):
     similarity = Around(lambda m, x: functional.cosine_similarity(m.layer(x), X))
     assert_alike(lambda prepare: trained(prepare(copy.deepcopy(similarity))), prepare)
+
+
+@pytest.mark.parametrize("part", ["__code__", "__defaults__"])
+def test_a_function_that_is_reloaded_in_place(prepare, part):
+    def script(prepare):
+        def forward(model, x, scale=1):
+            return model.layer(x) * scale
+
+        model = prepare(Around(forward))
+        yield model(X)
+        setattr(forward, part, getattr(lambda model, x, scale=3: model.layer(x) + scale, part))
+        yield model(X)
+
+    assert_alike(script, prepare)

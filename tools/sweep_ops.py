@@ -7,6 +7,7 @@ devices may not have.
 
 import contextlib
 import itertools
+import math
 import random
 import re
 import sys
@@ -39,6 +40,10 @@ from shardviz._compat.jax_precision import x64
 SAMPLES = {torch.float32: 10, torch.int64: 2, torch.bfloat16: 1, torch.float64: 1}
 EDGES = [0, 0, 0, 1, -1, 0.5, 3, -3, 6], [0, 1], [0], [100, -100, 1, 0]
 """Each sample's floats are also drawn from each of these: ties, kinks, poles and overflows."""
+NOT_FINITE = [math.nan, math.inf, -math.inf, -0.0, 1]
+TAKES_NOT_FINITE = re.compile(
+    r"^(is(nan|inf|posinf|neginf|finite|close)|nan(sum|mean|quantile|_to_num)|fmax|fmin|signbit)$"
+)
 LEFT_OUT = re.compile(
     r"^(masked\.|sparse|_[a-z]|jiterator|signal|torch\.ops|to_sparse|resize|item|.*lowrank)"
     r"|^special\.(bessel|cheb|herm|lagu|lege|modi|scaled|shift|spher|airy)|as_strided|linear_cross"
@@ -55,7 +60,7 @@ ROUNDING = {
     *("logcumsumexp", "native_layer_norm", "polygamma", "scaled_dot_product_attention"),
 }
 """Rounding matters much to these for some values. They must still match in float64."""
-SIGNS = {"eigh"}
+SIGNS = {"eig", "eigh"}
 """An eigenvector's sign depends on the LAPACK library."""
 FLOAT64_TOLERANCES = {"matrix_rank", "pinv", "pinverse"}
 """torch itself makes their tolerance a float64 tensor."""
@@ -91,8 +96,11 @@ def faults_of(info: Any, op: Any, sample: Any) -> Iterator[tuple[str, str]]:
         return op(first, *args, **kwargs)
 
     cases = []
-    for edges in (None, *(() if NEEDS_ITS_OWN_VALUES.search(info.full_name) else EDGES)):
-        inputs = [_drawn(t, edges) if edges and t.requires_grad else t for t in tensors]
+    kinds = [None, *(() if NEEDS_ITS_OWN_VALUES.search(info.full_name) else EDGES)]
+    for edges in kinds + ([NOT_FINITE] if TAKES_NOT_FINITE.search(info.name) else []):
+        is_redrawn = [edges and (t.requires_grad or edges is NOT_FINITE) for t in tensors]
+        pairs = zip(tensors, is_redrawn, strict=True)
+        inputs = [_drawn(t, edges) if new and t.is_floating_point() else t for t, new in pairs]
         with contextlib.suppress(Exception):  # torch refuses some of the edges
             cases.append((inputs, on_cpu(function, inputs), edges))
     run = on_jax(function, [tensor.requires_grad for tensor in tensors])
@@ -132,12 +140,12 @@ def _matches_in_float64(function: Any, inputs: list[torch.Tensor]) -> bool:
 
 def _unsigned(function: Any, *inputs: torch.Tensor) -> list[torch.Tensor]:
     values, vectors, passed = function(*inputs)
-    return [values, vectors * vectors[..., :1, :].sign(), passed]
+    return [values, vectors * vectors[..., :1, :].sgn().conj(), passed]
 
 
 def _drawn(tensor: torch.Tensor, values: list[float]) -> torch.Tensor:
     picks = torch.randint(len(values), tensor.shape)
-    return torch.tensor(values, dtype=tensor.dtype)[picks].requires_grad_()
+    return torch.tensor(values, dtype=tensor.dtype)[picks].requires_grad_(tensor.requires_grad)
 
 
 def verdict_on(info: Any) -> tuple[str, str]:

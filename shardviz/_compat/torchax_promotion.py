@@ -111,8 +111,9 @@ def _plan(op: Op, signature: tuple[tuple[int | str, Any], ...], _default: torch.
             result = common = op(*args, **kwargs).dtype
         except (RuntimeError, TypeError):  # JAX has kernels that the CPU lacks, as for float8
             return _Plan({}, None)
-        if result is torch.bool and len(args) == 2:  # a comparison
-            common = torch.result_type(*args)
+        if result is torch.bool and "condition" not in (a.name for a in op._schema.arguments):
+            # A comparison, or a test such as isnan, works in its operands' dtype.
+            common = torch.result_type(args[0], args[min(1, len(args) - 1)])
     masks = [position for position, a in enumerate(op._schema.arguments) if a.name in _MASKS]
     operands = {
         k: v for k, v in signature if isinstance(v, _Operand) and k not in (*masks, *_MASKS)

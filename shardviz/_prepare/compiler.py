@@ -15,6 +15,7 @@ from shardviz._prepare.cache import CacheEntry, CallCache
 from shardviz._prepare.calls import NO_SEED, CompiledCall, passes_gradients
 from shardviz._prepare.placement import Followers, Placer
 from shardviz._prepare.purity import Impure
+from shardviz._prepare.shared_memory import is_any_shared
 from shardviz._prepare.structures import Parts, Shape
 from shardviz._prepare.tracing import TracedCall, Tracer, is_among
 from shardviz._prepare.weights import Held, Weights
@@ -155,6 +156,9 @@ def _require_no_alias(call: ModuleInputs, trace: TracedCall, reached: Any) -> No
     if trace.written:
         own = set(map(id, call.held.tensors))
         aliased += [tensor for tensor in call.given.tensors if id(tensor) in own]
+        with past_subclasses():
+            if is_any_shared([call.tensors[number] for number in trace.written], call.tensors):
+                raise Impure("writes to a tensor whose memory it also gets as another")
     is_only_read = not (trace.written or trace.refills or trace.side_effect)
     if aliased and not (is_only_read and all(map(_has_no_identity, aliased))):
         raise Impure(f"also reaches an argument, a {type(aliased[0]).__name__}, in another way")

@@ -1,4 +1,4 @@
-"""Keeps a model's parameters the same objects while they move, since a script may refer to them."""
+"""Keeps a model's tensors the same objects while they move, since a script may refer to them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,34 +16,51 @@ from shardviz._read.leaves import leaves
 _SUCCESSOR = "_shardviz_successor"
 
 
-class _Replaced(torch.nn.Parameter):
+class _Replaced(torch.Tensor):
     """One that torch can't swap, since a view or a graph holds it. It stands for its successor."""
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = aten_ops.map_items(cls, lambda p: vars(p)[_SUCCESSOR], (args, kwargs or {}))
+        args, kwargs = aten_ops.map_items(_Replaced, _successor, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+class _ReplacedParameter(_Replaced, torch.nn.Parameter):
+    pass
+
+
+def _successor(tensor: _Replaced) -> torch.Tensor:
+    return vars(tensor)[_SUCCESSOR]
 
 
 @contextlib.contextmanager
 def kept(model: torch.nn.Module) -> Iterator[None]:
-    """Each CPU parameter that the block replaces then takes the contents of its replacement."""
-    olds = {name: p for name, p in model.named_parameters() if not is_on_jax(p)}
+    """Each CPU tensor that the block replaces then takes the contents of its replacement."""
+    olds = {leaf.name: leaf.value for leaf in leaves(model) if _is_replaceable(leaf.value)}
     yield
     if not olds:
         return
     with torch_internals.weak_references_dropped(model):
         swapped: dict[int, Any] = {}
-        for name, new in model.named_parameters():
-            if name not in olds or olds[name] is new:
+        news = {id(leaf.value): leaf for leaf in leaves(model) if leaf.name in olds}
+        for name, new, *_ in news.values():
+            if (old := olds[name]) is new:
                 continue
-            if _swap(olds[name], new):
-                swapped[id(new)] = olds[name]
+            _refuse_earlier_graphs(old, name)
+            if _swap(old, new):
+                swapped[id(new)] = old
             else:
-                _stand_for(olds[name], new, name)
+                is_parameter = isinstance(old, torch.nn.Parameter)
+                old.__class__ = _ReplacedParameter if is_parameter else _Replaced
+                vars(old)[_SUCCESSOR] = new
         for leaf in (leaf for leaf in leaves(model) if id(leaf.value) in swapped):
             put(leaf.slots, swapped[id(leaf.value)])
         update_optimizers(swapped)
+
+
+def _is_replaceable(value: Any) -> bool:
+    is_plain = type(value) is torch.Tensor and value.is_leaf
+    return is_plain or (isinstance(value, torch.nn.Parameter) and not is_on_jax(value))
 
 
 def _swap(old: torch.Tensor, new: Any) -> bool:
@@ -56,7 +73,7 @@ def _swap(old: torch.Tensor, new: Any) -> bool:
     return True
 
 
-def _stand_for(old: torch.Tensor, new: torch.Tensor, name: str) -> None:
+def _refuse_earlier_graphs(old: torch.Tensor, name: str) -> None:
     def refuse(*_: object) -> None:
         raise RuntimeError(
             f"This result was computed from {name} before that moved to the mesh, so its gradient "
@@ -66,5 +83,3 @@ def _stand_for(old: torch.Tensor, new: torch.Tensor, name: str) -> None:
     with plain_torch():
         if old.requires_grad:
             torch.autograd.graph.get_gradient_edge(old).node.register_prehook(refuse)
-    old.__class__ = _Replaced
-    vars(old)[_SUCCESSOR] = new

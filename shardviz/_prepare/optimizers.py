@@ -18,6 +18,7 @@ from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._place import arrays
 from shardviz._place.torch_tensors import array_of
 from shardviz._prepare.placement import Followers, Placer
+from shardviz._prepare.shared_memory import is_any_shared
 from shardviz._prepare.tensors import Resident, gradient_of
 from shardviz._prepare.updates import RULES, Rule, with_master_copy
 from shardviz._read.torch_optimizers import MASTER_COPY
@@ -110,7 +111,7 @@ class _Step:
     @torch_dynamo.skipped
     def __call__(self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | None) -> Any:
         rule, groups = RULES.get(type(optimizer)), optimizer.param_groups
-        if rule is None or not all(map(_is_compilable, groups)):
+        if rule is None or not all(map(_is_compilable, groups)) or _share_memory(groups):
             loss = torch_internals.own_step(optimizer, closure)
             self.place_state(optimizer)
             return loss
@@ -176,6 +177,12 @@ def _is_compilable(group: dict[str, Any]) -> bool:
     with past_subclasses():
         is_ours = all(isinstance(p, Resident) and not p.is_complex() for p in group["params"])
     return is_ours and not group.get("differentiable")
+
+
+def _share_memory(groups: list[dict[str, Any]]) -> bool:
+    """Then each update has to see the one before."""
+    linked = [p for group in groups for p in group["params"] if aliases.known(p)]
+    return is_any_shared(linked, linked)
 
 
 @lru_cache(maxsize=64)

@@ -15,7 +15,7 @@ from shardviz._compat.torchax_tensors import NARROWED, is_on_jax
 from shardviz._model.inspection import Inspection, inspect
 from shardviz._place import arrays, models
 from shardviz._place.torch_tensors import array_of
-from shardviz._prepare import identities, processes
+from shardviz._prepare import identities, processes, shared_memory
 from shardviz._prepare.tensors import HELD, Resident
 from shardviz._read.jax_arrays import read_mesh
 from shardviz._read.members import Member
@@ -69,6 +69,7 @@ class Placer:
             and (attributes or is_on_jax(t.value) or t.layout.kind != "attribute")
         }
         if strays:
+            shared_memory.require_apart(model)
             processes.require_same_weights(
                 self.mesh, {t.layout.name: t.value for t in found.found if t.layout.name in strays}
             )

@@ -308,6 +308,12 @@ class Reach:
                 self.namespaces[id(cell)] = Namespace(values, cell, is_strict, name, {}, False)
             self.namespaces[id(cell)].is_strict |= is_strict
             self._use(self.namespaces[id(cell)], "cell_contents")
+        if is_strict:  # IPython's autoreload replaces these
+            parts = Attributes(function, ("__code__", "__defaults__", "__kwdefaults__"))
+            space = Namespace(parts, function, True, function.__name__, is_searched=False)
+            self.namespaces.setdefault(-id(function), space).used |= dict.fromkeys(
+                parts, self.place
+            )
         for defaults in (function.__defaults__, function.__kwdefaults__):
             self._pending.append((defaults, is_strict, "a default argument"))
 

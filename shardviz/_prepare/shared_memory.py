@@ -1,0 +1,66 @@
+"""Finds distinct tensors that share memory. A program takes each as an array of its own."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from itertools import combinations
+from typing import Any
+
+import torch
+
+from shardviz._compat import torch_internals
+from shardviz._compat.torch_modes import plain_torch
+from shardviz._compat.torchax_tensors import is_on_jax
+from shardviz._read.leaves import leaves
+from shardviz._runtime.inplace import aliases
+
+
+def memory_of(tensor: Any) -> Hashable:
+    """Equal for views of one tensor."""
+    if is_on_jax(tensor):
+        return id(link.memory if (link := aliases.known(tensor)) else tensor)
+    return torch_internals.storage_id(tensor) if _is_plain(tensor) else id(tensor)
+
+
+def is_any_shared(tensors: Sequence[Any], among: Sequence[Any]) -> bool:
+    """Whether one of the first shares its memory with another object of the second."""
+    owners = {memory_of(tensor): tensor for tensor in tensors}
+    return any(owners.get(memory_of(other), other) is not other for other in among)
+
+
+def require_apart(model: torch.nn.Module) -> None:
+    """Moving the CPU tensors of a model would part those that overlap."""
+    by_memory: dict[Hashable, dict[int, Any]] = defaultdict(dict)
+    for leaf in leaves(model):
+        if _is_plain(leaf.value) and leaf.value.numel():
+            by_memory[memory_of(leaf.value)].setdefault(id(leaf.value), leaf)
+    for group in by_memory.values():
+        for first, second in combinations(group.values(), 2):
+            if _would_part(first.value, second.value):
+                raise ValueError(
+                    f"{first.name} and {second.name} are two tensors with the same memory, which "
+                    "they can't share on a mesh. To tie them, set both to one object, or take the "
+                    "view inside forward. Otherwise clone() one."
+                )
+
+
+def _is_plain(tensor: Any) -> bool:
+    is_cpus = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu
+    return is_cpus and tensor.layout is torch.strided
+
+
+def _would_part(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if (a.data_ptr(), a.shape, a.stride(), a.dtype) == (b.data_ptr(), b.shape, b.stride(), b.dtype):
+        return a.requires_grad or b.requires_grad  # else they rightly become one tensor
+    if _end(a) <= b.data_ptr() or _end(b) <= a.data_ptr():
+        return False
+    if a.itemsize != b.itemsize:
+        return True
+    with plain_torch():  # the chunks of a fused weight may interleave, and yet be apart
+        marks = torch.zeros(a.untyped_storage().nbytes() // a.itemsize, dtype=torch.bool)
+        marks.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
+        return bool(marks.as_strided(b.shape, b.stride(), b.storage_offset()).any())
+
+
+def _end(tensor: torch.Tensor) -> int:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.itemsize
