@@ -294,7 +294,9 @@ def test_a_diffs_layers_fold_in_each_table(browser, traces):
     expect(table.locator(".sv-nested:visible")).to_have_count(0)
 
 
-def test_a_layout_needs_no_sideways_scrolling_in_a_narrow_notebook(browser):
+def test_no_table_needs_sideways_scrolling_in_a_narrow_notebook(browser, traces):
+    """In a window of 640 px, JupyterLab leaves an output 504."""
     plan = sv.plan("llama-3.1-70b", "data=32,model=8", optimizer="adamw")
-    scroll = opened(browser, plan, width=500).locator(".sv-scroll")
-    assert scroll.evaluate("box => box.scrollWidth <= box.clientWidth")
+    for result in (plan, traces[0], sv.diff(*traces)):
+        boxes = opened(browser, result, width=504 + 40).locator(".sv-scroll")
+        assert set(boxes.evaluate_all("boxes => boxes.map((box) => box.scrollWidth)")) == {504}

@@ -35,7 +35,7 @@ from shardviz._views.page import (
     Verdict,
 )
 
-_LONG_NAME = 26
+_LONG_NAME = 12
 _NARROW_BAR = 120
 _TAGS = {"strong": "b", "code": "code", "axis": "small", "warning": "mark"}
 
