@@ -298,5 +298,5 @@ def test_no_table_needs_sideways_scrolling_in_a_narrow_notebook(browser, traces)
     """In a window of 640 px, JupyterLab leaves an output 504."""
     plan = sv.plan("llama-3.1-70b", "data=32,model=8", optimizer="adamw")
     for result in (plan, traces[0], sv.diff(*traces)):
-        boxes = opened(browser, result, width=504 + 40).locator(".sv-scroll")
+        boxes = opened(browser, result, width=504 + 16).locator(".sv-scroll")
         assert set(boxes.evaluate_all("boxes => boxes.map((box) => box.scrollWidth)")) == {504}

@@ -122,6 +122,7 @@ FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
         ({"quantization_config": FP8 | {"sparsity": "2:4"}}, "sparsity='2:4'"),
         ({"quantization_config": FP8, "attention_dtype": "int4"}, "attention_dtype='int4'"),
         ({"quantization_config": FP8, "expert_dtype": "int3"}, "fp8"),
+        ({"quantization_config": FP8 | {"ignore": ["mlp.experts.3.up_proj"]}}, "single expert"),
         ({"quantization": {"bits": 4, "group_size": 64}}, "quantization="),
     ],
 )
@@ -140,6 +141,21 @@ def test_experts_may_have_a_dtype_of_their_own():
     experts = plan["model.layers.1.mlp.experts.down_proj"]
     assert 8 * experts.nbytes / math.prod(experts.shape) == 4 + 8 / 32
     assert plan["model.layers.1.mlp.shared_experts.down_proj.weight"].dtype == "float8_e4m3fn"
+
+
+def test_a_list_of_what_to_quantise_may_name_each_expert():
+    from transformers import MixtralConfig
+
+    def nbytes(**settings):
+        scheme = {"quant_method": "gptq", "bits": 4} | settings
+        return sv.plan(
+            MixtralConfig(num_hidden_layers=1, quantization_config=scheme), "data=1"
+        ).nbytes
+
+    attention = [f"self_attn.{name}_proj" for name in "qkvo"]
+    experts = [f"block_sparse_moe.experts.{i}.w{j}" for i in range(8) for j in (1, 2, 3)]
+    assert nbytes(modules_in_block_to_quantize=[attention, experts]) == nbytes()
+    assert nbytes(dequantize=True) > 2 * nbytes()
 
 
 def test_a_meta_model_with_lora_keeps_its_configs_quantisation():

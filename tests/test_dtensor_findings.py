@@ -88,16 +88,18 @@ def test_parameters_on_a_slice_of_the_mesh_get_no_tick(grid):
     assert layout["model.norm.weight"].mesh_slice == ("dp",)
     assert 'on mesh["dp"] only' in str(layout)
     assert "✓" not in str(layout)
-    code = fix(model, "mesh-slice")
+    (finding,) = layout.findings
+    assert all("norm" in name or "embed" in name or "head" in name for name in finding.names)
     with pytest.raises((RuntimeError, ValueError, AssertionError), match="mesh"):
         clip(model)
 
-    model = wide()
-    for layer in model.model.layers:
-        parallelize_module(layer, grid["tp"], plan_for())
-    exec(code, {"model": model, "mesh": grid})
-    assert "✓" in str(sv.layout(fully_shard(model, mesh=grid["dp"])))
-    assert isinstance(clip(model), DTensor)
+
+def test_a_tied_weight_is_gathered_once(grid):
+    model = nn.Sequential(nn.Embedding(128, 64), nn.Linear(64, 128, bias=False))
+    model[1].weight = model[0].weight
+    fully_shard([*model], mesh=grid["tp"], reshard_after_forward=False)
+    fully_shard(model, mesh=grid["tp"])(torch.ones(2, dtype=torch.long))
+    assert sv.layout(model).max_device_nbytes == bytes_in_fsdp(model)
 
 
 def test_a_frozen_parameter_may_be_on_a_slice(grid):

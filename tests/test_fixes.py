@@ -473,3 +473,11 @@ def test_gpt2_is_offered_neither_the_sharder_nor_the_batch_split_that_it_has():
     (finding,) = (each for each in trace.findings if each.code == "attention-gather")
     assert (finding.fix, "fused QKV" in finding.message) == ("", True)
     assert not any("keep_batch_split" in each.fix for each in trace.findings)
+
+
+def test_a_stray_weight_follows_its_namesakes_in_other_layers():
+    specs = {"w1": ("data", "model"), "w2": ("model", "data")}
+    layers = [{name: put(SHAPE, *spec) for name, spec in specs.items()} for _ in range(4)]
+    layers[3]["w1"] = jnp.ones(SHAPE)
+    _, after, _ = paste("one-device", "layers", layers=layers)
+    assert after["3.w1"].placement == after["0.w1"].placement

@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+import weakref
 
 import jax.numpy as jnp
 import pytest
@@ -203,3 +204,28 @@ def test_a_transformers_cache():
     assert {name: tensor.shape for name, tensor in sv.layout(cache).items()} == {
         f"layers.{layer}.{part}": (2, 4, 5, 8) for layer in (0, 1) for part in ("keys", "values")
     }
+
+
+def test_watch_lets_a_deleted_variable_be_freed():
+    params = {"w": put((8, 8), "data")}
+    reference = weakref.ref(params["w"])
+    with sv.watch(params):
+        del params
+        assert reference() is None
+
+
+def test_a_fix_keeps_two_names_for_one_tree():
+    printed = run_python("""
+        import jax.numpy as jnp, shardviz as sv
+        sv.ensure_devices(2)
+        p = q = sv.Mesh.fsdp_mesh().shard_model({"a": jnp.ones((64, 64))})
+        p["b"] = jnp.ones((64, 64))
+        exec(next(f.fix for f in sv.layout().findings if f.code == "one-device"))
+        print(p is q, len(q["b"].devices()))
+    """)
+    assert printed.endswith("True 2\n")
+
+
+def test_weights_beside_their_moving_average_are_weights():
+    shown = {name: {"w": put((256, 8), "data")} for name in ("params", "ema", "grads")}
+    assert set(held_by_part(sv.layout(shown)._snapshot)) == {"weights", "gradients"}

@@ -9,7 +9,7 @@ from shardviz._analysis.pairing import is_gradient, parameter_of
 from shardviz._records.placement import Device, DeviceMesh
 from shardviz._records.snapshot import Snapshot
 from shardviz._records.tensor import TensorLayout
-from shardviz._records.types import Kind
+from shardviz._records.types import Kind, Shape
 
 _PARTS: dict[Kind, str] = {
     "gradient": "gradients",
@@ -82,6 +82,9 @@ def bytes_by_part(counted: Iterable[tuple[TensorLayout, int]]) -> Counter[str]:
 def held_by_part(snapshot: Snapshot) -> Counter[str]:
     """A device's bytes. An array of no known kind is a weight if it, or its tree, is trained."""
     trees = {parameter.name.partition(".")[0] for parameter in parameter_of(snapshot).values()}
+    # Beside a copy, such as a moving average, state has no one parameter.
+    states = {_last_part(t) for t in snapshot.tensors if part_of(t) != "weights"}
+    trees |= {t.name.partition(".")[0] for t in snapshot.tensors if _last_part(t) in states}
     held: Counter[str] = Counter()
     for tensor in snapshot.tensors:
         part = part_of(tensor)
@@ -90,6 +93,10 @@ def held_by_part(snapshot: Snapshot) -> Counter[str]:
             part = "weights" if is_trained else "other arrays"
         held[part] += tensor.device_share
     return +held
+
+
+def _last_part(tensor: TensorLayout) -> tuple[str, Shape]:
+    return tensor.name.rpartition(".")[2], tensor.shape
 
 
 def memory_of(snapshot: Snapshot) -> MemoryUse:

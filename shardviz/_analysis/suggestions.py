@@ -158,4 +158,6 @@ class Suggester:
 
 def likenesses(tensor: TensorLayout) -> tuple[Hashable, ...]:
     """The same tensor in another layer, and then any of its shape and kind."""
-    return (_NUMBER.sub("", tensor.name), tensor.shape), (tensor.shape, tensor.kind, tensor.heads)
+    # The first number is the layer's, and a later one may tell w1 from w2.
+    names = _NUMBER.sub("#", tensor.name, count=1), _NUMBER.sub("", tensor.name)
+    return *((name, tensor.shape) for name in names), (tensor.shape, tensor.kind, tensor.heads)

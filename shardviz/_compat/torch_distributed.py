@@ -128,8 +128,9 @@ def _beside_shard(parameter: Any, tensor: Any, is_partial: bool) -> Any:
 
 def _all_fsdp_parameters() -> Iterator[Any]:
     states = sys.modules.get("torch.distributed._composable_state")
-    for module in filter(is_fsdp_module, list(getattr(states, "_module_state_mapping", ()))):
-        yield from _fsdp_parameters(module)
+    modules = filter(is_fsdp_module, list(getattr(states, "_module_state_mapping", ())))
+    # The modules of one call of fully_shard share their parameters.
+    yield from {id(each): each for module in modules for each in _fsdp_parameters(module)}.values()
 
 
 def fsdp_meshes(module: Any) -> dict[int, Any]:

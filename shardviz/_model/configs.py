@@ -86,7 +86,8 @@ def declared_dtype(config: transformers.PreTrainedConfig) -> str | None:
 def declared_quantisation(config: transformers.PreTrainedConfig) -> dict[str, Any]:
     parts = (config, config.get_text_config())
     scheme: Any = next(filter(None, (vars(part).get("quantization_config") for part in parts)), {})
-    scheme = scheme.to_dict() if hasattr(scheme, "to_dict") else scheme
+    if hasattr(scheme, "to_dict"):  # which may leave out the options for loading
+        scheme = scheme.to_dict() | {"dequantize": getattr(scheme, "dequantize", False)}
     if not isinstance(scheme, dict):
         raise ValueError(f"The config's quantization_config is {scheme!r:.40}, not an object.")
     settings = (item for part in parts for item in vars(part).items())

@@ -24,10 +24,12 @@ _GROUP_KEYS = (
     "static_groups true_sequential damp_percent dataset tokenizer batch_size pad_token_id "
     "model_seqlen max_input_length cache_block_outputs block_name_to_quantize "
     "module_name_preceding_first_block model_name_or_path model_file_base_name use_cuda_fp16 "
-    "use_exllama disable_exllama exllama_config do_fuse fuse_max_seq_len modules_to_fuse"
+    "use_exllama disable_exllama exllama_config do_fuse fuse_max_seq_len modules_to_fuse method "
+    "pack_impl autoround_version iters nsamples seqlen lr minmax_lr amp train_bs low_gpu_mem_usage "
+    "gradient_accumulate_steps enable_minmax_tuning enable_quanted_input"
 )
 _KEYS = {
-    "fp8": "weight_block_size scale_fmt expert_dtype fmt activation_scheme",
+    "fp8": "weight_block_size scale_fmt expert_dtype fmt activation_scheme kv_cache_scheme",
     "fbgemm_fp8": "activation_scale_ub",
     "mxfp4": "",
     "bitsandbytes": "load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit llm_int8_threshold "
@@ -38,6 +40,9 @@ _KEYS = {
     "global_compression_ratio run_compressed use_optimized_inference",
 }
 """For each method, the keys that are followed, or known not to change the size of a weight."""
+_OF_NO_EFFECT = {"store_dtype": "fp8", "sparsity_config": "dense"}
+"""Keys that are known only with this value, or this format."""
+_ONE_EXPERT = re.compile(r"\bexperts\.\d+")
 
 
 class _Scheme(NamedTuple):
@@ -56,7 +61,13 @@ def quantised(
     structure: Structure, config: Mapping[str, Any], prefix: str = ""
 ) -> dict[str, TensorLayout]:
     """The weights that change, by name. `prefix` is the name of the module that has the config."""
+    if config.get("dequantize"):
+        return {}
     method = _known_method(config)
+    named = (name for key in _LISTS for name in config.get(key) or ())
+    single = next((name for name in named if _ONE_EXPERT.search(str(name))), None)
+    if single and not any(_ONE_EXPERT.search(tensor.name) for tensor in structure.tensors):
+        raise _cannot_follow(f"an exception for a single expert of a stack, {single!r:.80}")
     try:
         schemes = [_FP4_EXPERTS] if config.get("expert_dtype") == "fp4" else []
         schemes.append(scheme := _SCHEMES[method](config))
@@ -66,7 +77,8 @@ def quantised(
             raise ValueError
         is_chosen = _chosen_layers(config)
     except (LookupError, TypeError, ValueError, AttributeError, re.error):
-        raise _cannot_follow(f"these settings of {method}") from None
+        bits = f" ({config['bits']!r:.20} bits)" if "bits" in config else ""
+        raise _cannot_follow(f"these settings of {method}{bits}") from None
     changed = {}
     for tensor in structure.tensors:
         role = structure.roles.get(tensor.name)
@@ -90,6 +102,10 @@ def _known_method(config: Mapping[str, Any]) -> str:
     if method not in _KEYS:
         raise _cannot_follow(f"the method {method!r:.40}")
     known = {"quant_method", *_LISTS, *_KEYS[method].split()}
+    for key, usual in _OF_NO_EFFECT.items():
+        value = config.get(key)
+        if (value.get("format") if isinstance(value, dict) else value) == usual:
+            known.add(key)
     unknown = [f"{k}={value!r:.40}" for k, value in config.items() if value and k not in known]
     if unknown:
         raise _cannot_follow(words.some(unknown))
@@ -111,6 +127,7 @@ def _chosen_layers(config: Mapping[str, Any]) -> Callable[[str], bool]:
         elif overrides:
             raise ValueError
     only = [name for some in config.get("modules_in_block_to_quantize") or () for name in some]
+    only = ["experts" if _ONE_EXPERT.search(name) else name for name in only]  # they are stacked
     is_skipped, is_among_only = _matcher(listed), _matcher(only)
     return lambda layer: not is_skipped(layer) and (not only or is_among_only(layer))
 

@@ -78,6 +78,6 @@ def _nbytes_by_sort(plan: Snapshot) -> Counter[tuple[str, Kind]]:
     parameters = parameter_of(plan)
     for tensor in plan.tensors:
         weight = parameters.get(tensor.name, tensor)
-        first = firsts.setdefault((likenesses(weight)[0], weight.kind), weight)
+        first = firsts.setdefault((likenesses(weight)[1], weight.kind), weight)
         costs[first.name, weight.kind] += tensor.nbytes
     return costs

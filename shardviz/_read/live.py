@@ -39,11 +39,13 @@ def live_tensors(modules: Modules) -> tuple[list[Found], tuple[Variable, ...]]:
                 k: v for k, v in variables_of(frame).items() if k not in variables
             }
     variables |= own_underscores(user_frame())
-    members, named = [], []
+    members, named, first_names = [], [], dict[int, str]()
     for reference, value in _readable(variables):
         if own := _on_devices(reference.code, value, modules):
             members += own
-            named.append(Variable(reference.code, reference.code, "", reference.is_assignable))
+            code, same_as = reference.code, first_names.get(id(value), "")
+            named.append(Variable(code, code, "", reference.is_assignable, same_as))
+            first_names.setdefault(id(value), code)
     found = _distinct(found_among(members, gradients=True), seen := set[Hashable]())
     outputs = notebook.get("Out")
     for number, value in list(outputs.items()) if isinstance(outputs, dict) else ():

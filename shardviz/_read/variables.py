@@ -214,37 +214,45 @@ def variables_for(obj: object) -> tuple[Variable, ...]:
     return ()
 
 
+class _Followed(NamedTuple):
+    ways: list[Reference]
+    identity: int
+    kept: Any
+    """The object itself, only if there is no way to it, so that deleting a variable frees it."""
+
+    def latest(self, variables: Mapping[str, Any]) -> Any:
+        found = [way.follow(variables) for way in self.ways] or [self.kept]
+        changed = [new for new in found if id(new) != self.identity]
+        return next((new for new in changed or found if new is not None), None)
+
+
 class Rebinding:
     """Follows the caller's variable for an object, as `params = step(params)` gives it another."""
 
     def __init__(self, obj: Any) -> None:
-        self._frame, self._obj = user_frame(), obj
+        self._frame = user_frame()
         variables = variables_of(self._frame)
         # Other names for the object may be given new values for reasons of their own.
         in_call = names_in_current_call(self._frame) if self._frame else set()
         named = {name: value for name, value in variables.items() if name in in_call}
 
-        def ways(value: object) -> list[Reference]:
-            return references(value, named) or references(value, variables)
+        def followed(value: object) -> _Followed:
+            ways = references(value, named) or references(value, variables)
+            return _Followed(ways, id(value), None if ways else value)
 
-        self._whole = ways(obj)
-        self._parts = {}
-        if not self._whole and type(obj) in (dict, list, tuple):  # made for this call alone
-            items = obj.items() if type(obj) is dict else enumerate(obj)
-            self._parts = {key: ways(item) for key, item in islice(items, _MAX_ITEMS)}
-        self.is_found = bool(self._whole or (self._parts and all(self._parts.values())))
+        self._whole, self._kind = followed(obj), type(obj)
+        self._parts: dict[Any, _Followed] = {}
+        if not self._whole.ways and type(obj) in (dict, list, tuple) and len(obj) <= _MAX_ITEMS:
+            items = obj.items() if type(obj) is dict else enumerate(obj)  # made for this call alone
+            self._parts = {key: followed(item) for key, item in items}
+        if self._parts:
+            self._whole = self._whole._replace(kept=None)
+        self.is_found = all(each.ways for each in self._parts.values() or [self._whole])
 
     def latest(self) -> Any:
         """None for a variable that has been deleted."""
         variables = variables_of(self._frame)
-
-        def follow(old: object, ways: list[Reference]) -> object:
-            found = [way.follow(variables) for way in ways]
-            changed = [new for new in found if new is not old]
-            return next((new for new in changed if new is not None), None) if changed else old
-
         if not self._parts:
-            return follow(self._obj, self._whole)
-        items = self._obj.items() if type(self._obj) is dict else enumerate(self._obj)
-        followed = {key: follow(item, self._parts.get(key, [])) for key, item in items}
-        return followed if type(self._obj) is dict else type(self._obj)(followed.values())
+            return self._whole.latest(variables)
+        parts = {key: each.latest(variables) for key, each in self._parts.items()}
+        return parts if self._kind is dict else self._kind(parts.values())

@@ -27,6 +27,7 @@ def axis_sizes(mesh: Any) -> dict[str, int]:
         raise TypeError(
             f'A mesh is a jax Mesh or axis sizes such as {{"data": 2, "model": 4}}, not {mesh!r}.'
         )
+    mesh = {k: parse_count(v) or v if isinstance(v, str) else v for k, v in mesh.items()}
     for name, size in mesh.items():
         if not isinstance(name, str) or not name:
             raise TypeError(f"A mesh axis is named by a string, not by {name!r}.")

@@ -61,11 +61,6 @@ class Reshard:
 
 
 @dataclass(frozen=True)
-class JoinMesh:
-    """Put DTensors that are on a slice of the mesh on all of it."""
-
-
-@dataclass(frozen=True)
 class PlanAgain:
     sizes: tuple[tuple[str, int], ...]
     uses: Uses
@@ -137,5 +132,5 @@ LayoutRemedy = Shard | Respec | Retie | UseResult | Initialize | Release | PlanA
 ProgramRemedy = (
     UseStrategy | KeepBatchSplit | Constrain | MapOverShards | SplitGradients | SplitResult
 )
-RankRemedy = SplitEvenly | Reshard | JoinMesh
+RankRemedy = SplitEvenly | Reshard
 Remedy = LayoutRemedy | ProgramRemedy | RankRemedy

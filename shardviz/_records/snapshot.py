@@ -32,6 +32,8 @@ class Variable:
     meaning: str = ""
     """What to tell the user, if the name is only a custom."""
     is_assignable: bool = True
+    same_as: str = ""
+    """An earlier variable for the very same object."""
 
     def own_name(self, name: str) -> str:
         """A tensor's name, if this variable is shown alone."""

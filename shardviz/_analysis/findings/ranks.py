@@ -86,9 +86,10 @@ def outside_fsdp(snapshot: Snapshot) -> Iterator[Finding]:
 def mesh_slices(snapshot: Snapshot) -> Iterator[Finding]:
     dtensors = snapshot.where(lambda p: p.is_on_ranks and not p.is_ranks_own)
     trained = [t for t in dtensors if t.kind in ("parameter", "") and not t.is_frozen]
-    if len({tensor.mesh_slice for tensor in trained}) < 2:
-        return
-    if sliced := [tensor for tensor in trained if tensor.mesh_slice and not tensor.outside_fsdp]:
+    widest = max(
+        (t.mesh_slice for t in trained), key=lambda axes: (not axes, len(axes)), default=()
+    )
+    if sliced := [t for t in trained if t.mesh_slice != widest and not t.outside_fsdp]:
         where = words.some(list(dict.fromkeys(words.mesh_slice(t.mesh_slice) for t in sliced)))
         yield finding(
             "mesh-slice",
@@ -97,8 +98,9 @@ def mesh_slices(snapshot: Snapshot) -> Iterator[Finding]:
             total(sliced),
             f"{subject(sliced, 'is', 'are', 'DTensor')} on {where}, and not on the others' mesh.",
             "torch's clip_grad_norm_ raises on such a mix. Each slice has its own copy, and those "
-            "stay alike only if they get the same gradients.",
-            remedies.JoinMesh(),
+            "stay alike only if they get the same gradients. Give their layers a style in "
+            "parallelize_module.",
+            None,
         )
 
 

@@ -93,7 +93,10 @@ class LayoutFixes:
 
     def _statements(self, codes: Mapping[Variable, str], *remarks: str) -> str:
         """`variable = code` for each, where a variable can be assigned to."""
-        lines = (f"{v.code} = {code}" if v.is_assignable else code for v, code in codes.items())
+        lines = (
+            f"{v.code} = {v.same_as or code}" if v.is_assignable else code
+            for v, code in codes.items()
+        )
         return commented("; ".join(lines), *(variable.meaning for variable in codes), *remarks)
 
     def _shard(self, names: Sequence[str], options: str = "", remark: str = "") -> str:

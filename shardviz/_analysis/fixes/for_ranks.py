@@ -17,7 +17,7 @@ from shardviz._analysis.suggestions import Suggester, storage_axes
 from shardviz._records import remedies
 from shardviz._records.finding import Finding
 from shardviz._records.placement import DeviceMesh, Placement, Spec
-from shardviz._records.snapshot import Snapshot, Variable
+from shardviz._records.snapshot import ALL_ARRAYS, Snapshot, Variable
 from shardviz._records.tensor import GATHERED, TensorLayout
 from shardviz._records.words import mesh_slice, quoted
 
@@ -60,8 +60,6 @@ class RankFixes:
                 return self._tied(first, tensors)
             case remedies.SplitEvenly(), _:
                 return self._split_evenly(tensors[0], mesh)
-            case remedies.JoinMesh(), _:
-                return self._on_whole_mesh(first, tensors, mesh)
             case _, "on-host":
                 imports, modules = self._modules(first, (n.rpartition(".")[0] for n in names))
                 code = f"{imports}[m.to(mesh.device_type) for m in {modules}]"
@@ -89,6 +87,8 @@ class RankFixes:
         return owners
 
     def _resharded(self, weights: list[str], is_partial: bool) -> str:
+        if not self._snapshot.title.startswith(("FSDP", "Tensors", ALL_ARRAYS)):
+            return ""  # the FSDP module that has gathered them may be above what was shown
         models = self._owners(weights)
         call = "(m.unshard(), m.reshard())" if is_partial else "m.reshard()"
         calls = (
@@ -97,27 +97,6 @@ class RankFixes:
         )
         code = f"from torch.distributed.fsdp import FSDPModule; {'; '.join(calls)}"
         return commented(code, *(model.meaning for model in models)) if models else ""
-
-    def _on_whole_mesh(self, model: Variable, tensors: list[TensorLayout], mesh: DeviceMesh) -> str:
-        """For layers that only FSDP has taken, and that have no submodules and no ties."""
-        storage = storage_axes(self._snapshot)
-        others = [axis for axis in mesh.sizes if axis not in storage]
-        modules = {name.rpartition(".")[0] for name in self._snapshot.by_name}
-        parents = {module.rpartition(".")[0] for module in modules}
-        for tensor in tensors:
-            is_own_layer = tensor.name.rpartition(".")[0] not in parents and not tensor.aliases
-            is_fsdps = tensor.kind == "parameter" and storage.issuperset(tensor.mesh_slice)
-            if not (is_own_layer and is_fsdps and len(others) == 1):
-                return ""
-        ends = (
-            "input_fn=lambda _, xs, on: tuple(dt.DTensor.from_local(x, on) for x in xs), "
-            "output_fn=lambda _, y, on: y.to_local()"
-        )
-        is_plain = "any(not isinstance(p, dt.DTensor) for p in m.parameters(recurse=False))"
-        layers = f"m in {model.code}.modules() if {is_plain}"
-        code = f"{_TENSOR}[dt.distribute_module(m, {_sliced(mesh, others)}, {ends}) for {layers}]"
-        remark = "do it after parallelize_module, and before any fully_shard"
-        return commented(code, model.meaning, _MESH, remark)
 
     def _modules(self, model: Variable, names: Iterable[str]) -> tuple[str, str]:
         """An import, and the code for a list of the model's submodules with these names."""
@@ -254,11 +233,11 @@ class RankFixes:
         others = {model.own_name(name).rpartition(".")[0] for name in self._snapshot.by_name}
         globs = Globs(dict.fromkeys(modules, ()), list(others)).by_layer()
         plan = ", ".join(f"{quoted(name)}: {_style(name)}" for name in globs)
-        code = f"tp.parallelize_module({model.code}, {over}, {{{plan}}})" if modules else ""
+        code = f"styles.parallelize_module({model.code}, {over}, {{{plan}}})" if modules else ""
         code += f"; {model.code}.tie_weights()" * any(w.aliases and code for w in weights.values())
         remark = f"{_MESH}; do it where the model is set up, before any fully_shard"
         remark += "" if has_all else "; torch has no style for the other layers"
-        return _TENSOR + "import torch.distributed.tensor.parallel as tp; ", code, remark
+        return _TENSOR + "import torch.distributed.tensor.parallel as styles; ", code, remark
 
 
 def _is_left_to_fsdp(tensor: TensorLayout, asked: Mapping[str, Spec]) -> bool:
@@ -270,7 +249,7 @@ def _style(module: str) -> str:
     """It takes and gives whole activations, so it is right whatever its neighbours do."""
     is_rowwise = _ROWWISE.search(module.rpartition(".")[2])
     style = "RowwiseParallel(input" if is_rowwise else "ColwiseParallel(output"
-    return f"tp.{style}_layouts=dt.Replicate())"
+    return f"styles.{style}_layouts=dt.Replicate())"
 
 
 def _sliced(mesh: DeviceMesh, axes: Iterable[str]) -> str:
