@@ -256,6 +256,15 @@ def test_parameters_with_one_memory_are_refused_before_and_followed_afterwards(p
     assert_alike(script, prepare)
 
 
+def test_a_parameters_data_follows_it_and_takes_no_gradient(prepare):
+    def script(prepare):
+        model = Around(lambda m, x: m.layer(x) + x @ m.fixed)
+        model.fixed = model.layer.weight.data
+        return *trained(prepare(model), X / 4), model.fixed
+
+    assert_alike(script, prepare)
+
+
 def test_a_view_of_a_buffer_is_refused_but_chunks_are_not(prepare):
     model = two_layers()
     model[0].weight.data, model[1].weight.data = torch.ones(8, 16).chunk(2, dim=1)

@@ -13,6 +13,7 @@ from jax._src import config, core, xla_bridge
 from jax._src import mesh as mesh_lib
 from jax._src.interpreters import batching, partial_eval
 from jax._src.interpreters.partial_eval import DynamicJaxprTracer
+from jax.extend.core import ClosedJaxpr
 
 _THREADS_PER_DEVICE = 4
 
@@ -181,7 +182,7 @@ def _pruned(closed: Any, numbers: set[int], keeps_inputs: bool) -> tuple[Any, li
         closed.jaxpr, is_kept, instantiate=keeps_inputs
     )
     consts = list(itertools.compress(closed.consts, has_const))
-    return core.ClosedJaxpr(jaxpr, consts), list(itertools.compress(itertools.count(), has_input))
+    return ClosedJaxpr(jaxpr, consts), list(itertools.compress(itertools.count(), has_input))
 
 
 def used_inputs(jaxpr: Any) -> list[bool]:

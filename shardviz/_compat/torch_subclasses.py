@@ -82,9 +82,9 @@ def not_overridden(function: Any) -> Callable[..., Any]:
     Under `past_subclasses`, all that it calls wouldn't either, such as a backward pass's hooks.
     """
     names = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
-    return FunctionType(
-        function.__code__, function.__globals__ | names, None, function.__defaults__
-    )
+    own = FunctionType(function.__code__, function.__globals__ | names, None, function.__defaults__)
+    own.__kwdefaults__ = function.__kwdefaults__
+    return own
 
 
 def keeps_graph() -> bool:

@@ -42,7 +42,9 @@ def kept(model: torch.nn.Module) -> Iterator[None]:
         return
     with torch_internals.weak_references_dropped(model):
         swapped: dict[int, Any] = {}
-        news = {id(leaf.value): leaf for leaf in leaves(model) if leaf.name in olds}
+        # Of tensors that have become one, the parameter is to last.
+        moved = sorted(leaves(model), key=lambda leaf: leaf.kind == "parameter")
+        news = {id(leaf.value): leaf for leaf in moved if leaf.name in olds}
         for name, new, *_ in news.values():
             if (old := olds[name]) is new:
                 continue

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from shardviz._compat import jax_precision, tpu_compiler
 from shardviz._compat.torchax_tensors import NARROWED, is_on_jax
 from shardviz._model.inspection import Inspection, inspect
-from shardviz._place import arrays, models
+from shardviz._place import arrays, models, slots
 from shardviz._place.torch_tensors import array_of
 from shardviz._prepare import identities, processes, shared_memory
 from shardviz._prepare.tensors import HELD, Resident
@@ -68,8 +68,8 @@ class Placer:
             and not (t.layout.placement.mesh == own and is_on_jax(t.value))
             and (attributes or is_on_jax(t.value) or t.layout.kind != "attribute")
         }
+        twins = shared_memory.detached_twins(model) if strays else []
         if strays:
-            shared_memory.require_apart(model)
             processes.require_same_weights(
                 self.mesh, {t.layout.name: t.value for t in found.found if t.layout.name in strays}
             )
@@ -81,6 +81,8 @@ class Placer:
             if is_on_jax(leaf.value):
                 setattr(Resident.adopt(leaf.value), HELD, True)
                 _widen(leaf.value)
+        for twin, name in twins:
+            slots.put(twin.slots, model.get_parameter(name).detach())
         return found
 
     def followers(self, model: Inspection, kind: Kind) -> dict[str, NamedSharding]:

@@ -11,6 +11,7 @@ from shardviz._compat import torch_internals
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._read.leaves import leaves
+from shardviz._read.members import Member
 from shardviz._runtime.inplace import aliases
 
 
@@ -27,20 +28,32 @@ def is_any_shared(tensors: Sequence[Any], among: Sequence[Any]) -> bool:
     return any(owners.get(memory_of(other), other) is not other for other in among)
 
 
-def require_apart(model: torch.nn.Module) -> None:
-    """Moving the CPU tensors of a model would part those that overlap."""
-    by_memory: dict[Hashable, dict[int, Any]] = defaultdict(dict)
-    for leaf in leaves(model):
+def detached_twins(model: torch.nn.Module) -> list[tuple[Member, str]]:
+    """The CPU tensors that are a parameter's `.data`, each with that parameter's name.
+
+    Raises for any others that overlap, since moving the model would part them.
+    """
+    by_memory: dict[Hashable, dict[int, Member]] = defaultdict(dict)
+    for leaf in sorted(leaves(model), key=lambda leaf: leaf.kind != "parameter"):
         if _is_plain(leaf.value) and leaf.value.numel():
             by_memory[memory_of(leaf.value)].setdefault(id(leaf.value), leaf)
+    twins = []
     for group in by_memory.values():
         for first, second in combinations(group.values(), 2):
-            if _would_part(first.value, second.value):
+            a, b = first.value, second.value
+            if _window(a) == _window(b) and first.kind == "parameter" != second.kind:
+                twins.append((second, first.name))
+            elif _would_part(a, b):
                 raise ValueError(
                     f"{first.name} and {second.name} are two tensors with the same memory, which "
                     "they can't share on a mesh. To tie them, set both to one object, or take the "
                     "view inside forward. Otherwise clone() one."
                 )
+    return twins
+
+
+def _window(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _is_plain(tensor: Any) -> bool:
@@ -49,7 +62,7 @@ def _is_plain(tensor: Any) -> bool:
 
 
 def _would_part(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if (a.data_ptr(), a.shape, a.stride(), a.dtype) == (b.data_ptr(), b.shape, b.stride(), b.dtype):
+    if _window(a) == _window(b):
         return a.requires_grad or b.requires_grad  # else they rightly become one tensor
     if _end(a) <= b.data_ptr() or _end(b) <= a.data_ptr():
         return False
