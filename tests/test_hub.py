@@ -17,7 +17,7 @@ REFUSALS = {
     "org/disabled": (403, {"X-Error-Message": "Access to this resource is disabled."}),
     "org/down": (503, {}),
 }
-FOR_ABSENT_FILES = {"org/mirrored": (403, {}), "org/half-busy": (429, {})}
+FOR_ABSENT_FILES = {"org/mirrored": (403, {}), "org/proxied": (404, {}), "org/half-busy": (429, {})}
 SCRIPT = """
 import json, time, shardviz as sv
 time.sleep = lambda seconds: None  # between the library's retries
@@ -32,7 +32,7 @@ found = {name: outcome(sv.plan, f"org/{name}", "data=1") for name in names}
 found["token"] = outcome(load, "org/gated", token="secret", cache_dir="mine")
 found["offline"] = outcome(load, "org/gated", cache_dir="mine", local_files_only=True)
 found["uncached"] = outcome(load, "org/gated", local_files_only=True)
-found |= {name: outcome(load, f"org/{name}") for name in ("mirrored", "half-busy")}
+found |= {name: outcome(load, f"org/{name}") for name in ("mirrored", "proxied", "half-busy")}
 print(json.dumps(found))
 """
 
@@ -104,6 +104,6 @@ def test_a_refusal_names_its_cause(outcomes, case, cause):
     assert not any(blame in outcomes[case] for blame in ("your connection", "token=", "NoneType"))
 
 
-@pytest.mark.parametrize("case", ["token", "offline", "mirrored"])
+@pytest.mark.parametrize("case", ["token", "offline", "mirrored", "proxied"])
 def test_a_model_loads(outcomes, case):
     assert outcomes[case] == "LlamaForCausalLM"

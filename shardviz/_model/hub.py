@@ -84,7 +84,7 @@ def _explained(error: Exception, name: str, file: str) -> OSError:
             f"The Hugging Face hub forbids access to {name}'s {file} (403). Check what your token "
             f"allows, and any mirror in HF_ENDPOINT. It said: {said}"
         )
-    if status is None and isinstance(error, errors.LocalEntryNotFoundError):
+    if status in (None, 404) and isinstance(error, errors.LocalEntryNotFoundError):
         return FileMissing(
             f"{name!r} is not a file or folder, and its {file} is not cached and can't be had "
             f"from the Hugging Face hub: {said}"
