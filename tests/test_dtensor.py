@@ -81,7 +81,7 @@ def test_fsdp2_over_tensor_parallelism_with_gradients_and_state(grid):
     model(tokens := torch.ones(2, 4, dtype=torch.long), labels=tokens).loss.backward()
     optimizer.step()
     layout = sv.layout({"model": model, "optimizer": optimizer})
-    assert layout.findings == []
+    assert [f.code for f in layout.findings] == ["mesh-slice"]  # the norms and the embeddings
     name = "model.layers.0.self_attn.q_proj.weight"
     for each in (f"model.{name}", f"model.{name}.grad", f"optimizer.exp_avg.{name}"):
         assert [tile.devices for tile in layout[each].tiles()] == [
