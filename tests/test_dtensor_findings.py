@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import shardviz as sv
 from ranks import codes, fix, plan_for, shard, wide
-from shardviz._compat.torch_distributed import _fsdp_parameters
+from shardviz._compat.torch_distributed import _fsdp_groups, _fsdp_parameters
 from support import llama
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -92,6 +92,15 @@ def test_parameters_on_a_slice_of_the_mesh_get_no_tick(grid):
     assert all("norm" in name or "embed" in name or "head" in name for name in finding.names)
     with pytest.raises((RuntimeError, ValueError, AssertionError), match="mesh"):
         clip(model)
+
+
+def test_gradients_that_wait_for_hsdps_all_reduce_are_counted(grid):
+    model = fully_shard(mlp(256), mesh=grid)
+    before = sv.layout(model).max_device_nbytes
+    model.set_requires_all_reduce(False)
+    model(torch.ones(2, 256)).sum().backward()
+    (group,) = _fsdp_groups(model)
+    assert sv.layout(model).max_device_nbytes == before + group._partial_reduce_output.nbytes
 
 
 def test_a_tied_weight_is_gathered_once(grid):

@@ -75,10 +75,13 @@ def sums_gradients(module: torch.nn.Module) -> bool:
     return not kinds.isdisjoint(("DistributedDataParallel", "DDP"))
 
 
-def _fsdp_parameters(module: Any) -> Iterator[Any]:
+def _fsdp_groups(module: Any) -> Iterator[Any]:
     state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    return (each for group in filter(None, groups) for each in group.fsdp_params)
+    return filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group])
+
+
+def _fsdp_parameters(module: Any) -> Iterator[Any]:
+    return (each for group in _fsdp_groups(module) for each in group.fsdp_params)
 
 
 def _in_use(parameter: Any) -> object:
@@ -89,7 +92,7 @@ def resharded() -> dict[int, Any]:
     """FSDP2's own parameters, by the ids of the gathered ones that stand in for them for now."""
     return {
         id(getattr(each, name)): each.sharded_param
-        for each in _all_fsdp_parameters()
+        for _, each in _all_fsdp_parameters()
         for name in ("_unsharded_param", "_sharded_post_forward_param")
         if getattr(each, name, None) is not None
     }
@@ -100,15 +103,20 @@ def gathered(parameters: Container[int]) -> Iterator[tuple[int, Any, Any]]:
 
     Gives the id, and as DTensors or None, the gathered weight and its unreduced gradient.
     """
-    for each in _all_fsdp_parameters():
+    for group, each in _all_fsdp_parameters():
         whole = getattr(each, "_unsharded_param", None)
         if whole is None or id(each.sharded_param) not in parameters:
             continue
+        count = each.mesh_info.mesh.ndim
         weight = getattr(each, "_sharded_post_forward_param", None)
         if _local(whole).untyped_storage().size():
-            weight = _beside_shard(each, whole, is_partial=False)
+            weight = _beside_shard(each, whole, False, count)
         grad = each.unsharded_accumulated_grad if whole.grad is None else whole.grad
-        grad = None if grad is None else _beside_shard(each, grad, is_partial=True)
+        grad = None if grad is None else _beside_shard(each, grad, True, count)
+        # HSDP keeps a group's scattered gradients in one buffer, until it adds the replicas'.
+        if grad is None and group._partial_reduce_output is not None and whole.requires_grad:
+            shape = _local(each.sharded_param).shape
+            grad = _beside_shard(each, group._partial_reduce_output[0].expand(shape), True, 1)
         yield id(each.sharded_param), weight, grad
 
 
@@ -116,21 +124,23 @@ def _local(tensor: Any) -> torch.Tensor:
     return local_tensor(tensor) if is_dtensor(tensor) else tensor
 
 
-def _beside_shard(parameter: Any, tensor: Any, is_partial: bool) -> Any:
-    """The shard's mesh has FSDP's dimensions first, and then any of tensor parallelism."""
+def _beside_shard(parameter: Any, tensor: Any, is_partial: bool, count: int) -> Any:
+    """Not sharded over the first `count` dimensions of the shard's mesh, which are FSDP's."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
-    shard, count = parameter.sharded_param, parameter.mesh_info.mesh.ndim
+    shard = parameter.sharded_param
     placements = [Partial() if is_partial else Replicate()] * count + [*shard.placements[count:]]
     local, mesh = _local(tensor).detach(), shard.device_mesh
     return DTensor.from_local(local, mesh, placements, shape=shard.shape, stride=shard.stride())
 
 
-def _all_fsdp_parameters() -> Iterator[Any]:
+def _all_fsdp_parameters() -> Iterator[tuple[Any, Any]]:
+    """Each with its group."""
     states = sys.modules.get("torch.distributed._composable_state")
     modules = filter(is_fsdp_module, list(getattr(states, "_module_state_mapping", ())))
-    # The modules of one call of fully_shard share their parameters.
-    yield from {id(each): each for module in modules for each in _fsdp_parameters(module)}.values()
+    # The modules of one call of fully_shard share their group.
+    groups = {id(group): group for module in modules for group in _fsdp_groups(module)}
+    return ((group, each) for group in groups.values() for each in group.fsdp_params)
 
 
 def fsdp_meshes(module: Any) -> dict[int, Any]:

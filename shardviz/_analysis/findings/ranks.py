@@ -126,8 +126,9 @@ def gathered(snapshot: Snapshot) -> Iterator[Finding]:
             "note",
             gradients,
             nbytes,
-            f"FSDP2 holds {words.count(len(gradients), 'gradient')} unsharded "
+            f"FSDP2 holds {words.count(len(gradients), 'gradient')} unreduced "
             f"({words.size(nbytes)} on each rank).",
-            "It accumulates them for as long as set_requires_gradient_sync is off.",
+            "It accumulates them while set_requires_gradient_sync or set_requires_all_reduce is "
+            "off.",
             None,
         )
