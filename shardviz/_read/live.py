@@ -64,8 +64,11 @@ def _unreached(listed: set[Hashable], variables: Mapping[str, Any]) -> list[Foun
         rest = enumerate(array for array in arrays if _is_new(array, seen))
         return found_among([Member(f"{UNREACHED}.{i}", array, "unreached") for i, array in rest])
 
-    large = {id(tensor.value) for tensor in read() if not tensor.layout.is_tiny}
-    holders = holders_of(large, variables) if large else {}
+    found = read()
+    if not (large := {id(tensor.value) for tensor in found if not tensor.layout.is_tiny}):
+        return found
+    del found  # while it holds the arrays, none of them is garbage
+    holders = holders_of(large, variables)
     return [t._replace(layout=replace(t.layout, holder=holders.get(id(t.value)))) for t in read()]
 
 
