@@ -90,7 +90,8 @@ def test_each_notebook_leads_on_to_the_next():
 def test_make_lab_serves_the_manual_too():
     """Given a file, JupyterLab would serve only its folder."""
     recipe = subprocess.check_output(["make", "--dry-run", "lab"], cwd=ROOT, text=True)
-    arguments = recipe.splitlines()[-1].split()[2:]
+    (command,) = (line for line in recipe.splitlines() if "jupyter lab " in line)
+    arguments = command.split()[2:]
     code = f"""
         from jupyterlab.labapp import LabApp
         server = LabApp.initialize_server([*{arguments}, "--no-browser", "--ServerApp.port=0"])
