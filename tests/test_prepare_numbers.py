@@ -1,5 +1,6 @@
 """Indices, 64-bit values, seeds and shared memory around a prepared model are as on the CPU."""
 
+import contextlib
 import io
 import random
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import shardviz as sv
 from small_scripts import Around, X, assert_alike, op_by_op, trained
@@ -305,4 +307,66 @@ def test_a_write_to_one_argument_reaches_another_that_overlaps_it(prepare):
         return model(apart), model((x[:, :8], x[:, 1:9])), x
 
     with op_by_op("memory"):
+        assert_alike(script, prepare)
+
+
+class Picking(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, order):
+        ctx.save_for_backward(order)
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad[ctx.saved_tensors[0]], None
+
+
+def test_an_index_in_a_custom_backward_pass_is_checked(prepare):
+    def script(prepare, order=(7, 6, 5, 4, 3, 2, 1, 0)):
+        model = Around(lambda m, x: Picking.apply(m.layer(x), m.order))
+        model.order = nn.Buffer(torch.tensor(order))
+        return trained(prepare(model))
+
+    with op_by_op("backward pass"):
+        assert_alike(script, prepare)
+    with op_by_op("backward pass"), pytest.raises(IndexError):
+        script(prepare, range(1, 9))
+
+
+def with_fallback(model, index):
+    try:
+        return model.layer.weight[index]
+    except IndexError:
+        return model.layer.weight[:2] * 0
+
+
+def suppressing(model, index):
+    with contextlib.suppress(IndexError):
+        return model.layer.weight[index]
+    return model.layer.weight[:2] * 0
+
+
+@pytest.mark.parametrize("forward", [with_fallback, suppressing])
+def test_a_model_may_catch_an_index_that_is_out_of_range(prepare, forward):
+    def script(prepare):
+        model = prepare(Around(forward))
+        return [model(torch.tensor(index)) for index in ([1, 2], [1, 8], [3, 4])]
+
+    with op_by_op("catches an error"):
+        assert_alike(script, prepare)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("is_closure", [False, True])
+def test_statistics_under_torchs_checkpoint_are_updated_twice(prepare, use_reentrant, is_closure):
+    def forward(model, x):
+        block = (lambda x: model.block(x)) if is_closure else model.block
+        return checkpoint(block, model.layer(x), use_reentrant=use_reentrant)
+
+    def script(prepare):
+        model = Around(forward)
+        model.block = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 8), nn.Tanh())
+        return *trained(prepare(model)), *model.buffers()
+
+    with op_by_op():
         assert_alike(script, prepare)

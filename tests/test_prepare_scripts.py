@@ -308,3 +308,15 @@ def test_an_embedding_with_a_max_norm(prepare):
 
     with op_by_op():
         assert_alike(script, prepare)
+
+
+def test_a_lazy_module_needs_one_batch_first(prepare):
+    model = nn.Sequential(nn.Linear(8, 8), nn.LazyLinear(8))
+    with pytest.raises(ValueError, match="Call the model on one batch before"):
+        prepare(model)
+    expected = model(X).detach()
+    torch.testing.assert_close(prepare(model)(X).cpu(), expected)
+
+
+def test_a_module_without_tensors(prepare):
+    assert_alike(lambda prepare: [prepare(nn.Softmax(-1))(X)], prepare)

@@ -56,6 +56,12 @@ def writes_to_first(func: object) -> bool:
     return bool(_WRITING_OPERATOR.fullmatch(own)) or (own.endswith("_") and not own.endswith("__"))
 
 
+def written_by(func: object, args: Args, kwargs: Kwargs) -> Any:
+    """The tensor or tensors that a call of any torch function writes to, or None."""
+    first = args[0] if args else next(iter(kwargs.values()), None)
+    return first if writes_to_first(func) or kwargs.get("inplace") else kwargs.get("out")
+
+
 def is_view(op: Op) -> bool:
     return op.is_view or torch.Tag.inplace_view in op.tags
 

@@ -36,7 +36,7 @@ class OpWatcher(TorchDispatchMode):
         return result
 
 
-def memory_of(tensor: torch.Tensor) -> int:
+def storage_key(tensor: torch.Tensor) -> int:
     """Equal for views of one another."""
     return tensor.untyped_storage()._cdata
 

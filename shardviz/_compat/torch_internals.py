@@ -25,6 +25,11 @@ def plain_attributes(module: torch.nn.Module) -> list[str]:
     return [key for key in vars(module) if key not in _MODULE_INTERNALS]
 
 
+def tensor_count(storage: Any) -> int:
+    """How many tensors use it."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # the storage's own object counts too
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Identifies a storage, on the meta device too, where every data pointer is 0."""
     return tensor.untyped_storage()._cdata

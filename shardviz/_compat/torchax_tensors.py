@@ -49,6 +49,14 @@ def is_on_jax(value: object) -> TypeGuard[JaxTensor]:
     return is_torchax_tensor(value) or is_torchax_view(value)
 
 
+def is_on_host(value: Any) -> TypeGuard[torch.Tensor]:
+    """Whether it is an ordinary dense tensor or parameter on the CPU."""
+    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    with plain_torch():
+        return value.is_cpu and value.layout is torch.strided and not value.is_quantized
+
+
 def jittable_parts(module: object) -> tuple[torch.nn.Module, list[dict[str, Any]]] | None:
     """For torchax's own JittableModule, the model and the dicts of tensors that it runs on."""
     if not _is_torchax(module, "torchax.interop", "JittableModule"):

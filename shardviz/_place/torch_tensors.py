@@ -22,12 +22,21 @@ from shardviz._records.tensor import TensorLayout
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16}
 
 
+class StandIn(torch.Tensor):
+    """A CPU tensor whose current values are on the mesh, so that its own memory may be stale."""
+
+    def current(self) -> torch.Tensor:
+        raise NotImplementedError
+
+
 def jax_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     return jnp.dtype(str(dtype).removeprefix("torch."))
 
 
 def array_of(tensor: torch.Tensor) -> Array:
     """A torchax tensor's JAX array, or a NumPy view of any other tensor."""
+    if isinstance(tensor, StandIn):
+        tensor = tensor.current()
     if is_on_jax(tensor):
         return tensor.jax()
     with plain_torch():

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from types import CodeType
 
 _GLOBAL_OPS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
@@ -59,6 +59,13 @@ def _literal_name(arguments: list[dis.Instruction]) -> str | None:
     text = "".join(f"{step.opname} " for step in arguments[:16])
     match = _LITERAL_NAME.match(text)
     return match and arguments[text.count(" ", 0, match.start("name"))].argval
+
+
+def has_handler(code: CodeType) -> bool:
+    """Whether it has an `except` or `finally` clause, or uses `contextlib.suppress`."""
+    steps = pairwise(step.opname for step in dis.get_instructions(code))
+    has_clause = any(a == "PUSH_EXC_INFO" and b != "WITH_EXCEPT_START" for a, b in steps)
+    return has_clause or "suppress" in code.co_names
 
 
 def nested_in(code: CodeType) -> list[CodeType]:

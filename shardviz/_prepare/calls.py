@@ -14,6 +14,7 @@ from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._place.torch_tensors import array_of, to_host
 from shardviz._prepare import graph, programs
 from shardviz._prepare.programs import Arrays, Programs
+from shardviz._prepare.purity import Impure
 from shardviz._prepare.structures import Builder
 from shardviz._prepare.tensors import IS_INNER, IS_ONE, Resident
 from shardviz._prepare.tracing import TracedCall
@@ -101,6 +102,8 @@ class CompiledCall:
 
     def _require(self, passed: jax.Array) -> None:
         for is_passed, (error, message) in zip(passed.tolist(), self.trace.errors, strict=True):
+            if not is_passed and self.trace.may_catch_errors:
+                raise Impure("catches an error that a tensor's values cause")  # or raises it then
             if not is_passed:
                 raise error(message)
 

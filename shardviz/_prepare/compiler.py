@@ -106,6 +106,8 @@ class Compiler:
                 raise trace.side_effect
             _require_no_alias(call, trace, tracer.reach.seen.keys())
             _require_no_written_gradient(call, trace)
+            if trace.may_catch_errors and (trace.side_effect or call.donated):
+                raise Impure("may catch an error that only a tensor's values can cause")
 
         tracer = Tracer(arranged, call.held, call.given, (call.arguments, call.attributes))
         try:
@@ -159,6 +161,9 @@ def _require_no_alias(call: ModuleInputs, trace: TracedCall, reached: Any) -> No
         with past_subclasses():
             if is_any_shared([call.tensors[number] for number in trace.written], call.tensors):
                 raise Impure("writes to a tensor whose memory it also gets as another")
+    owners = [call.tensors[view.owner] for view in trace.aliases if view.owner < len(call.tensors)]
+    if not all(owner.is_contiguous() for owner in owners):
+        raise Impure("returns a view of a tensor that isn't contiguous")
     is_only_read = not (trace.written or trace.refills or trace.side_effect)
     if aliased and not (is_only_read and all(map(_has_no_identity, aliased))):
         raise Impure(f"also reaches an argument, a {type(aliased[0]).__name__}, in another way")

@@ -9,16 +9,23 @@ import torch
 from shardviz._prepare import purity
 from shardviz._prepare.bytecode import lines_of, nested_in
 from shardviz._prepare.purity import Author, Impure
+from shardviz._runtime.custom_gradients import AppliedFunction
 
 
-def require_self_contained(backward: Any, saved: list[Any]) -> None:
-    """Raises Impure unless it uses only its context, libraries, and functions that do likewise."""
-    values = [value for value in saved if not isinstance(value, torch.Tensor)]
+def require_compilable(applied: AppliedFunction) -> None:
+    """Raises Impure unless its `backward` can be a part of the program.
+
+    It may use only its context, libraries, and functions that do likewise. And it may take no index
+    from a tensor, since a backward program can't report one that is out of range.
+    """
+    code = getattr(applied.backward, "__code__", None)
+    place = f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+    values = [applied.backward, *(v for v in applied.context if not isinstance(v, torch.Tensor))]
     seen: set[int] = set()
-    if not all(purity.is_constant(v) or _is_self_contained(v, seen) for v in (backward, *values)):
-        code = getattr(backward, "__code__", None)
-        place = f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+    if not all(purity.is_constant(value) or _is_self_contained(value, seen) for value in values):
         raise Impure("has a backward pass that uses values from outside", place)
+    if applied.backward_checks():
+        raise Impure("has a backward pass that checks a tensor's values, such as an index", place)
 
 
 def _is_self_contained(function: Any, seen: set[int]) -> bool:

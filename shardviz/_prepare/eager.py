@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import torch
 
 from shardviz._compat import jax_precision, torchax_state
-from shardviz._compat.aten_ops import Args, Kwargs, tensors_in, writes_to_first
+from shardviz._compat.aten_ops import Args, Kwargs, tensors_in, written_by
 from shardviz._compat.causal_bias import is_causal_bias
 from shardviz._compat.torch_subclasses import flatten, unflatten
 from shardviz._compat.torchax_hooks import LeftToTorch
@@ -37,7 +37,7 @@ def _key_from_torch() -> torchax_state.Key:
 
 
 def _call(kind: Any, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    written = _written(func, args, kwargs)
+    written = written_by(func, args, kwargs)
     target = written if isinstance(written, torch.Tensor) else None
     leaves, structure = flatten((args, kwargs))
     if written is not None and not any(map(is_on_jax, tensors_in(written))):
@@ -77,12 +77,6 @@ def host_copy(tensor: Any) -> torch.Tensor:
     if not (torch.is_grad_enabled() and tensor.requires_grad):
         return copy
     return graph.record(type(tensor).of, [copy], graph.cotangents, [tensor])[0]
-
-
-def _written(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """The tensor or tensors that a call writes to."""
-    first = args[0] if args else next(iter(kwargs.values()), None)
-    return first if writes_to_first(func) or kwargs.get("inplace") else kwargs.get("out")
 
 
 def _has_gradient(func: Function) -> bool:

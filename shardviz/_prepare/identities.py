@@ -10,27 +10,26 @@ from shardviz._compat import aten_ops, torch_internals
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._place.slots import put
-from shardviz._place.torch_tensors import update_optimizers
+from shardviz._place.torch_tensors import StandIn, update_optimizers
 from shardviz._read.leaves import leaves
 
 _SUCCESSOR = "_shardviz_successor"
 
 
-class _Replaced(torch.Tensor):
+class _Replaced(StandIn):
     """One that torch can't swap, since a view or a graph holds it. It stands for its successor."""
+
+    def current(self) -> torch.Tensor:
+        return vars(self)[_SUCCESSOR]
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = aten_ops.map_items(_Replaced, _successor, (args, kwargs or {}))
+        args, kwargs = aten_ops.map_items(_Replaced, _Replaced.current, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 class _ReplacedParameter(_Replaced, torch.nn.Parameter):
     pass
-
-
-def _successor(tensor: _Replaced) -> torch.Tensor:
-    return vars(tensor)[_SUCCESSOR]
 
 
 @contextlib.contextmanager

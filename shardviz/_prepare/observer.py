@@ -16,7 +16,7 @@ from shardviz._compat import torch_internals
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_hooks import LeftToTorch
 from shardviz._prepare import purity
-from shardviz._prepare.bytecode import SourceLine, lines_of, nested_in
+from shardviz._prepare.bytecode import SourceLine, has_handler, lines_of, nested_in
 from shardviz._prepare.purity import Author, Impure
 from shardviz._prepare.reach import Reach
 from shardviz._runtime.host_tensors import Uncompilable
@@ -62,6 +62,11 @@ class Observer:
             self._require_no_draw()
             if self._verdict:  # even if a bare `except` has caught it
                 raise self._verdict
+
+    @property
+    def has_seen_handler(self) -> bool:
+        """Whether any of the user's code that has run could catch an exception."""
+        return any(self._is_users[id(code)] and has_handler(code) for code in self._codes)
 
     def _require_no_draw(self) -> None:
         """From torch's generator, which any op on CPU tensors may use, and which can be reset."""

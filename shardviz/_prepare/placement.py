@@ -15,7 +15,7 @@ from shardviz._compat.torchax_tensors import NARROWED, is_on_jax
 from shardviz._model.inspection import Inspection, inspect
 from shardviz._place import arrays, models, slots
 from shardviz._place.torch_tensors import array_of
-from shardviz._prepare import identities, processes, shared_memory
+from shardviz._prepare import host_views, identities, processes, shared_memory
 from shardviz._prepare.tensors import HELD, Resident
 from shardviz._read.jax_arrays import read_mesh
 from shardviz._read.members import Member
@@ -56,11 +56,16 @@ class Placer:
 
         Without `attributes`, a CPU tensor that is neither a parameter nor a buffer stays there.
         """
-        with jax_precision.x64():
+        if any(map(torch.nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+            raise ValueError(
+                f"This {type(model).__name__} has a lazy module, whose tensors have no shapes yet. "
+                "Call the model on one batch before you prepare it."
+            )
+        with jax_precision.x64(), host_views.following(model):
             return self._settle(model, attributes)
 
     def _settle(self, model: torch.nn.Module, attributes: bool) -> Inspection:
-        found, own = inspect(model, gradients=True), read_mesh(self.mesh)
+        found, own = inspect(model, gradients=True, may_be_empty=True), read_mesh(self.mesh)
         strays = {
             t.layout.name
             for t in found.found

@@ -31,6 +31,7 @@ import torch
 
 from shardviz._compat import torch_internals
 from shardviz._compat.torch_modes import plain_torch
+from shardviz._compat.torchax_tensors import is_on_host
 from shardviz._prepare import purity
 from shardviz._prepare.guards import MISSING, Attributes, Contents, Guards, Namespace, Values
 from shardviz._prepare.purity import Author, Impure
@@ -255,8 +256,7 @@ class Reach:
             if isinstance(array, np.ndarray):
                 is_plain = not array.dtype.hasobject
             else:
-                is_plain = type(array) in (torch.Tensor, torch.nn.Parameter) and array.is_cpu
-                is_plain = is_plain and array.layout is torch.strided and not array.is_quantized
+                is_plain = is_on_host(array)
             if not is_plain or self._bytes + array.nbytes > MOST_BYTES:
                 what = "too large to compare on every call" if is_plain else "no tensor of its own"
                 self._refuse(what, is_strict, name)

@@ -9,23 +9,23 @@ import torch
 
 from shardviz._compat import torch_internals
 from shardviz._compat.torch_modes import plain_torch
-from shardviz._compat.torchax_tensors import is_on_jax
+from shardviz._compat.torchax_tensors import is_on_host, is_on_jax
 from shardviz._read.leaves import leaves
 from shardviz._read.members import Member
 from shardviz._runtime.inplace import aliases
 
 
-def memory_of(tensor: Any) -> Hashable:
+def _memory_key(tensor: Any) -> Hashable:
     """Equal for views of one tensor."""
     if is_on_jax(tensor):
         return id(link.memory if (link := aliases.known(tensor)) else tensor)
-    return torch_internals.storage_id(tensor) if _is_plain(tensor) else id(tensor)
+    return torch_internals.storage_id(tensor) if is_on_host(tensor) else id(tensor)
 
 
 def is_any_shared(tensors: Sequence[Any], among: Sequence[Any]) -> bool:
     """Whether one of the first shares its memory with another object of the second."""
-    owners = {memory_of(tensor): tensor for tensor in tensors}
-    return any(owners.get(memory_of(other), other) is not other for other in among)
+    owners = {_memory_key(tensor): tensor for tensor in tensors}
+    return any(owners.get(_memory_key(other), other) is not other for other in among)
 
 
 def detached_twins(model: torch.nn.Module) -> list[tuple[Member, str]]:
@@ -35,8 +35,8 @@ def detached_twins(model: torch.nn.Module) -> list[tuple[Member, str]]:
     """
     by_memory: dict[Hashable, dict[int, Member]] = defaultdict(dict)
     for leaf in sorted(leaves(model), key=lambda leaf: leaf.kind != "parameter"):
-        if _is_plain(leaf.value) and leaf.value.numel():
-            by_memory[memory_of(leaf.value)].setdefault(id(leaf.value), leaf)
+        if is_on_host(leaf.value) and leaf.value.numel():
+            by_memory[_memory_key(leaf.value)].setdefault(id(leaf.value), leaf)
     twins = []
     for group in by_memory.values():
         for first, second in combinations(group.values(), 2):
@@ -54,11 +54,6 @@ def detached_twins(model: torch.nn.Module) -> list[tuple[Member, str]]:
 
 def _window(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-
-
-def _is_plain(tensor: Any) -> bool:
-    is_cpus = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu
-    return is_cpus and tensor.layout is torch.strided
 
 
 def _would_part(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -20,7 +20,7 @@ from shardviz._compat.aten_ops import Args, Kwargs, tensors_in
 from shardviz._compat.torch_subclasses import not_overridden, past_subclasses
 from shardviz._compat.torchax_tensors import HOST_COPY, default_env, is_on_jax
 from shardviz._place.torch_tensors import array_of, to_host
-from shardviz._prepare import eager, host_copies
+from shardviz._prepare import eager, host_copies, host_views
 from shardviz._runtime.environment import keep_sharding
 from shardviz._runtime.inplace import aliases, layouts, methods
 
@@ -115,6 +115,7 @@ class Resident(torchax_tensors.watched_class(aliases.refresh, aliases.unlink)): 
     def data(self, source: torch.Tensor) -> None:
         with jax_precision.x64(), keep_sharding():
             methods.set_data(self, source)
+        host_views.follow(source, self)
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """A model's tensors stay on the mesh, as do all that are sent to such a tensor's device."""
@@ -200,6 +201,9 @@ class Resident(torchax_tensors.watched_class(aliases.refresh, aliases.unlink)): 
             return _one_like(args[0])
         if func in (torch.detach, torch.Tensor.detach):
             return args[0].detach()
+        if name in ("view_as", "reshape_as", "expand_as") and not is_on_jax(args[0]):
+            other = args[1] if args[1:] else kwargs["other"]
+            return getattr(args[0], name.removesuffix("_as"))(other.shape)  # a view on the CPU
         if name == "__iter__":
             return iter(args[0].unbind(0))
         if name in ("retain_grad", "register_hook"):

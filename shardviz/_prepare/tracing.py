@@ -15,7 +15,7 @@ from shardviz._compat import torch_internals, torchax_device, torchax_tensors
 from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._place.torch_tensors import array_of
 from shardviz._prepare import purity, views
-from shardviz._prepare.custom_backward import require_self_contained
+from shardviz._prepare.custom_backward import require_compilable
 from shardviz._prepare.observer import Observer, verdict_on
 from shardviz._prepare.purity import Impure
 from shardviz._prepare.reach import Reach
@@ -45,6 +45,8 @@ class TracedCall:
     aliases: list[views.TracedView] = field(default_factory=list)
     written: list[int] = field(default_factory=list)
     errors: list[tuple[type[Exception], str]] = field(default_factory=list)
+    may_catch_errors: bool = False
+    """Whether its Python might have handled one of those errors."""
     is_random: bool = False
     side_effect: Impure | None = None
     """A write of plain Python values, which has happened, and which the program won't repeat."""
@@ -70,6 +72,7 @@ class Tracer:
         self._arranged, self._held, self._given, self._shape = arranged, held, given, shape
         self._lent: set[int] = set()
         self.reach = Reach(lambda value: is_among(value, self._lent))
+        self._observer = Observer(self.reach)
 
     def trace(
         self, arrays: list[jax.Array], seed: Any, judge: Callable[[TracedCall], None]
@@ -116,6 +119,7 @@ class Tracer:
             writes = self._writes(lent, arrays)
             self._note_side_effects()
             self._trace.errors = [(check.error, check.message) for check in made]
+            self._trace.may_catch_errors = bool(made) and self._observer.has_seen_handler
             return [*results, *writes, *([jnp.stack([c.passed for c in made])] if made else [])]
 
     @contextlib.contextmanager
@@ -138,11 +142,11 @@ class Tracer:
         with (
             host_tensors.admitting(is_reused=True),
             custom_gradients.noted() as functions,
-            Observer(self.reach).observing(),
+            self._observer.observing(),
         ):
             result = forward(*args, **kwargs)
-        for backward, saved in functions if self._has_gradients else ():
-            require_self_contained(backward, saved)
+        for function in functions if self._has_gradients else ():
+            require_compilable(function)
         return result
 
     def _results(

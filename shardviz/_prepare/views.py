@@ -29,13 +29,12 @@ class TracedView(NamedTuple):
     is_detached: bool
 
     def linked(self, result: Any, owner: Any) -> Any:
-        """The result as such a view. Of a CPU tensor, or of one with gaps, it stays a copy."""
+        """The result as such a view. The owner is contiguous, as it was in the trace."""
+        shape, strides, offset = self.window
         if not is_on_jax(owner):
-            return result
-        whole, (shape, strides, offset) = aliases.link_of(owner).geometry, self.window
+            return owner.detach().as_strided(shape, strides, owner.storage_offset() + offset)
+        whole = aliases.link_of(owner).geometry
         with plain_torch():
-            if not whole.is_contiguous():
-                return result
             geometry = whole.as_strided(shape, strides, int(whole.storage_offset()) + offset)
         view = type(result).adopt(aliases.view(owner, geometry, result.jax()))
         if torch.is_grad_enabled() and not self.is_detached:

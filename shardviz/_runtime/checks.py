@@ -4,7 +4,7 @@ A compiled program can't raise, so it returns whether each check passed and its 
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -47,3 +47,16 @@ def collected() -> Iterator[list[Check]]:
         yield checks
     finally:
         _collector.reset(token)
+
+
+def made_by(function: Callable[..., Any], *types: Any) -> list[Check]:
+    """The checks that a function makes on arrays of these types."""
+    made: list[Check] = []
+
+    def run(*arrays: Any) -> None:
+        with collected() as own:
+            function(*arrays)
+        made.extend(own)
+
+    jax.eval_shape(run, *types)
+    return made

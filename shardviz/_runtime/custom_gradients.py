@@ -5,8 +5,9 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from functools import partial
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,17 +19,27 @@ from shardviz._compat import torch_internals
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax, store, wrap
 from shardviz._place.torch_tensors import array_of, to_host
-from shardviz._runtime import no_grad
+from shardviz._runtime import checks, no_grad
 from shardviz._runtime.inplace import aliases
 from shardviz._runtime.static_values import partition
 
 Arrays = Sequence[jax.Array]
-_noted: ContextVar[list[tuple[Any, list[Any]]] | None] = ContextVar("functions", default=None)
+
+
+class AppliedFunction(NamedTuple):
+    backward: Any
+    context: list[Any]
+    """The values that its `forward` has saved."""
+    backward_checks: Callable[[], list[checks.Check]]
+    """Traces its `backward`, and gives the checks that this makes."""
+
+
+_noted: ContextVar[list[AppliedFunction] | None] = ContextVar("functions", default=None)
 
 
 @contextlib.contextmanager
-def noted() -> Iterator[list[tuple[Any, list[Any]]]]:
-    """For each Function that is applied within it, its `backward` and what is in its context."""
+def noted() -> Iterator[list[AppliedFunction]]:
+    """Gathers each autograd.Function that is applied within it."""
     token = _noted.set(functions := [])  # type: ignore[var-annotated]
     try:
         yield functions
@@ -72,8 +83,6 @@ def apply_function(
     results = list(result) if isinstance(result, tuple) else [result]
     is_output = [_is_differentiable(r) and not context.is_constant(r) for r in results]
     saved, with_saved = partition(vars(context), is_on_jax)
-    if (functions := _noted.get()) is not None:
-        functions.append((function.backward, jax.tree.leaves(vars(context))))
 
     def pull(saved: Arrays, grads: Arrays) -> Arrays:
         restored, given = torch_internals.FunctionContext(needs), iter(grads)
@@ -90,7 +99,12 @@ def apply_function(
     shapes = [(r.jax().shape, r.jax().dtype) if is_on_jax(r) else None for r in results]
     input_shapes = [(array.shape, array.dtype) for array in inputs]
     outputs = [r.jax() for r, is_out in zip(results, is_output, strict=True) if is_out]
-    attached = iter(_with_pullback(pull, inputs, outputs, [tensor.jax() for tensor in saved]))
+    kept = [tensor.jax() for tensor in saved]
+    if (functions := _noted.get()) is not None:
+        types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (kept, outputs))
+        probe = partial(checks.made_by, pull, *types)
+        functions.append(AppliedFunction(function.backward, jax.tree.leaves(vars(context)), probe))
+    attached = iter(_with_pullback(pull, inputs, outputs, kept))
     for number in np.flatnonzero(is_output):
         old, results[number] = results[number], wrap(next(attached))
         for arg, stand_in in zip(args, own, strict=True):

@@ -28,7 +28,7 @@ _HOOKS = torchax_hooks.Hooks(
     experts=experts.forward,
     mends=Mends(
         function=_apply_function,
-        checkpoint=remat.checkpoint,
+        checkpoint=remat.torch_checkpoint,
         averaging_batch_norm=lowerings.averaging_batch_norm,
     ),
 )

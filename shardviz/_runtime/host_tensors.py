@@ -13,7 +13,7 @@ import torch
 from shardviz._compat import aten_ops, torchax_device, torchax_state
 from shardviz._compat.aten_ops import Args, Kwargs
 from shardviz._compat.torch_modes import plain_torch
-from shardviz._compat.torchax_tensors import is_on_jax, wrap
+from shardviz._compat.torchax_tensors import is_on_host, is_on_jax, wrap
 from shardviz._place.torch_tensors import array_of, jax_dtype
 from shardviz._records import words
 
@@ -49,6 +49,10 @@ def admitting(is_reused: bool = False) -> Iterator[None]:
         _current.reset(token)
 
 
+def is_reused() -> bool:
+    return (tracing := _current.get()) is not None and tracing.is_reused
+
+
 def layer_drop(func: Any, args: Args, kwargs: Kwargs) -> torch.Tensor | None:
     """The result of a step of `torch.rand([]) < 0`, which transformers asks for every layer.
 
@@ -79,13 +83,13 @@ def admitted(func: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     ]
     if tracing.is_reused:
         _require_constant(func, values, kwargs)
-    if not any(map(_is_on_host, values)):
+    if not any(map(is_on_host, values)):
         return args, kwargs
     if func in _TAKE_ANY or not any(map(is_on_jax, aten_ops.tensors_in(values))):
         return args, kwargs
     if not aten_ops.writes_to_first(func):
         return aten_ops.map_items(torch.Tensor, _lifted, (args, kwargs))
-    if args and _is_on_host(args[0]):
+    if args and is_on_host(args[0]):
         raise Uncompilable(f"writes to a CPU tensor of shape {words.shape(args[0].shape)}")
     return args, kwargs
 
@@ -96,7 +100,7 @@ def _require_constant(func: Any, values: list[Any], kwargs: Kwargs) -> None:
     for value in values:
         if getattr(type(value), "keeps_aliases", False):
             raise Uncompilable("uses a tensor on the mesh that is neither its own nor an argument")
-        if _is_on_host(value) and _gets_gradient(func, value):
+        if is_on_host(value) and _gets_gradient(func, value):
             raise Uncompilable(
                 f"uses a tensor of shape {words.shape(value.shape)} that needs a gradient, and is "
                 "neither its own nor an argument"
@@ -118,13 +122,6 @@ def _can_be_drawn_in_the_program(func: Any, args: Args, kwargs: Kwargs) -> bool:
         return func(*args, **{**kwargs, "device": "meta"}).numel() > 1
 
 
-def _is_on_host(value: object) -> bool:
-    if type(value) not in (torch.Tensor, torch.nn.Parameter):
-        return False
-    with plain_torch():
-        return value.is_cpu  # type: ignore[attr-defined]
-
-
 def _lifted(tensor: torch.Tensor) -> torch.Tensor:
     """A scalar stays on the host, where it takes no part in type promotion."""
-    return wrap(jnp.array(array_of(tensor))) if _is_on_host(tensor) and tensor.ndim else tensor
+    return wrap(jnp.array(array_of(tensor))) if is_on_host(tensor) and tensor.ndim else tensor

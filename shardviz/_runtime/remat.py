@@ -10,7 +10,7 @@ import torch
 from shardviz._compat import transformers_outputs
 from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax, store, wrap
 from shardviz._read.leaves import leaves
-from shardviz._runtime import checks
+from shardviz._runtime import checks, host_tensors
 from shardviz._runtime.inplace import aliases
 from shardviz._runtime.static_values import partition
 
@@ -55,6 +55,19 @@ def checkpoint(
     for tensor, array in zip(tensors, writes, strict=True):
         if array is not None:
             aliases.write(tensor, array)
+    return result
+
+
+def torch_checkpoint(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """`torch.utils.checkpoint.checkpoint`, whose second run repeats the function's writes."""
+    tensors = list(_tensors_in(function, args, kwargs).values())
+    before = [tensor.jax() for tensor in tensors]
+    result = checkpoint(function, args, kwargs)
+    has_written = any(t.jax() is not old for t, old in zip(tensors, before, strict=True))
+    if has_written and host_tensors.is_reused() and torch.is_grad_enabled():
+        raise host_tensors.Uncompilable("updates a buffer in a checkpointed block")
     return result
 
 

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import flop_registry
 
 from shardviz._compat import transformers_experts
-from shardviz._compat.torch_fakes import flattened, memory_of
+from shardviz._compat.torch_fakes import flattened, storage_key
 from shardviz._compat.torch_modes import is_in_custom_forward
 from shardviz._model.passes.graph import ExpertSizes, Graph, Rule, Value
 
@@ -36,18 +36,18 @@ class TorchGraph(Graph):
         return torch.is_grad_enabled() or is_in_custom_forward()
 
     def bind(self, tensor: torch.Tensor, value: Value) -> torch.Tensor:
-        base = self._values.get(memory_of(tensor), (tensor,))[0]
-        self._values[memory_of(tensor)] = base, value
+        base = self._values.get(storage_key(tensor), (tensor,))[0]
+        self._values[storage_key(tensor)] = base, value
         return tensor
 
     def value(self, tensor: torch.Tensor) -> Value:
-        return self._values.get(memory_of(tensor), (None, Value(0)))[1]
+        return self._values.get(storage_key(tensor), (None, Value(0)))[1]
 
     def on_op(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         tensors, outputs = _tensors((args, kwargs)), _tensors(result)
         name = op.overloadpacket.__name__
         is_write = name.endswith("_")
-        if not outputs or not (is_write or memory_of(outputs[0]) not in self._values):
+        if not outputs or not (is_write or storage_key(outputs[0]) not in self._values):
             return  # a view
         self._count += 1
         if self._count > _MOST_OPS:
@@ -98,7 +98,7 @@ class TorchGraph(Graph):
             (second, first, a, -1),
         ):
             if weight.weight:
-                base = self._values[memory_of(factor)][0]
+                base = self._values[storage_key(factor)][0]
                 strides = [(base.stride(i), i) for i in range(base.ndim) if base.shape[i] > 1]
                 summed = [i for stride, i in strides if stride == factor.stride(dim)]
                 return self.product(x, weight, summed, output.nbytes, flops, int(is_routed))
