@@ -294,4 +294,5 @@ def test_it_is_as_on_the_cpu_for_a_prepared_models_weights(name, is_inside):
     )
     found = differentiated((lambda *_: model()) if is_inside else function, model)
     results, grads = jax.tree.map(array_of, (found[0], list(found[2])))
-    assert not fault((results, grads), on_cpu(function, tensors))
+    with x64():
+        assert not fault((results, grads), on_cpu(function, tensors))

@@ -131,16 +131,14 @@ def _pseudoinverse_slope(values: Any, slopes: Any) -> tuple[Array, Array]:
 def _pseudoinverse(
     a: Array, *, atol: Any = None, rtol: Any = None, hermitian: bool = False
 ) -> Array:
-    if hermitian:
-        return _as_pseudoinverse_of(a, _pseudoinverse(_hermitian(a, False), atol=atol, rtol=rtol))
+    # JAX's own derivative keeps its tolerance in a closure, which a traced one would escape from.
+    matrix = jax.lax.stop_gradient(_hermitian(a, False) if hermitian else a)
     floor = 0 if atol is None else atol
-    rtol = (
-        jnp.where(floor > 0, 0, max(a.shape[-2:]) * jnp.finfo(a.dtype).eps)
-        if rtol is None
-        else rtol
-    )
-    largest = jnp.linalg.norm(jax.lax.stop_gradient(a), 2, (-2, -1))
-    return jnp.linalg.pinv(a, jnp.maximum(rtol, jnp.where(largest > 0, floor / largest, 0)))
+    if rtol is None:
+        rtol = jnp.where(floor > 0, 0, max(a.shape[-2:]) * jnp.finfo(a.dtype).eps)
+    largest = jnp.linalg.norm(matrix, 2, (-2, -1))
+    tolerance = jnp.maximum(rtol, jnp.where(largest > 0, floor / largest, 0))
+    return _as_pseudoinverse_of(a, jnp.linalg.pinv(matrix, tolerance))
 
 
 @stands_for(aten.linalg_lstsq.default)
