@@ -78,6 +78,18 @@ def test_what_fsdp2_has_gathered_is_counted(grid, case):
         loss.backward()
 
 
+@pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="torch can't recover")
+def test_the_fix_frees_what_a_failed_forward_pass_has_gathered(grid):
+    model = mlp(256)
+    fully_shard(model[1], mesh=grid["tp"])
+    before = sv.layout(fully_shard(model, mesh=grid["tp"]))
+    with pytest.raises(RuntimeError, match="shapes"):
+        model(torch.ones(2, 3))
+    exec(fix(model, "gathered"), {"model": model})
+    assert sv.layout(model) == before
+    model(torch.ones(2, 256)).sum().backward()
+
+
 def test_parameters_on_a_slice_of_the_mesh_get_no_tick(grid):
     def clip(model):
         model(torch.ones(2, 4, dtype=torch.long)).logits.sum().backward()

@@ -415,6 +415,14 @@ def test_the_fix_for_a_lost_gradient_passes_every_argument(name):
     np.testing.assert_allclose(script["grads"], 2 * script["W"].sum(1) * np.ones((8, 1)))
 
 
+def test_the_fix_for_a_lost_jacobian_runs_on_explicit_axes():
+    mesh = jax_mesh(None, True, data=8)
+    script = {"sv": sv, "x": put((8, 8), "data", mesh=mesh), "w": put((8, 8), mesh=mesh)}
+    script["f"] = lambda x, w: ((x @ w).sum(), (x @ w).argmax(-1))
+    exec(eval("sv.autodiff(f, x, w).findings[0].fix", script), script)
+    assert script["jacobian"][0].sharding.is_equivalent_to(script["x"].sharding, 2)
+
+
 @pytest.mark.parametrize(("order", "explicit"), [(None, True), ([7, 6, 5, 4, 3, 2, 1, 0], False)])
 def test_a_fix_inside_a_function_is_for_the_functions_own_mesh(order, explicit):
     mesh = jax_mesh(order, explicit, X=4, Y=2)
@@ -436,14 +444,8 @@ SLOPPY = {
 }
 
 
-@pytest.mark.parametrize(
-    ("model", "rules"),
-    [
-        *(("llama-3.1-8b", each) for each in SLOPPY),
-        ("deepseek-v3", "nothing"),
-        ("deepseek-v3", "one kind"),
-    ],
-)
+@pytest.mark.parametrize("rules", SLOPPY)
+@pytest.mark.parametrize("model", ["llama-3.1-8b", "deepseek-v3"])
 def test_the_fix_for_a_large_model_is_short(model, rules):
     plan = sv.plan(model, SIZES, sv.RuleSharder(SLOPPY[rules]), optimizer="adamw")
     for code in [finding.code for finding in plan.findings if finding.fix]:

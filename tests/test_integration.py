@@ -50,6 +50,37 @@ def count_views(notebook):
     return sum('class="shardviz' in html for html in saved(notebook, "text/html"))
 
 
+def install(folder, python, *requirements):
+    """A new environment with the newest versions that are allowed. Returns its interpreter."""
+    options = "--yes", "--prefix", folder, "--channel", "conda-forge"
+    run(program("micromamba"), "create", *options, f"python={python}", "pip")
+    run(folder / "bin/python", "-m", "pip", "install", "--no-compile", *requirements, cwd=ROOT)
+    return folder / "bin/python"
+
+
+@pytest.mark.parametrize("python", ["3.11", "3.12", "3.13"])
+def test_the_readmes_install_works(python, tmp_path):
+    code = """
+import shardviz as sv, torch
+from flax import nnx
+sv.ensure_devices(8)
+mesh = sv.Mesh.fsdp_mesh()
+sv.check(mesh.shard_model(nnx.Linear(256, 256, rngs=nnx.Rngs(0))))
+mesh.prepare(torch.nn.Linear(256, 256))(torch.ones(8, 256)).sum().backward()
+"""
+    try:
+        run(install(tmp_path / "env", python, ".[flax]"), "-c", code, cwd=tmp_path)
+    finally:
+        shutil.rmtree(tmp_path / "env")  # some gigabytes
+
+
+def test_flax_still_fails_on_the_jax_that_we_exclude(tmp_path):
+    """When it doesn't, raise the lower bound of flax in pyproject.toml and drop the exclusion."""
+    python = install(tmp_path / "env", "3.12", "jax==0.12.2", "flax")
+    run(python, "-c", "import flax")
+    assert subprocess.run([python, "-c", "from flax import nnx"], capture_output=True).returncode
+
+
 @pytest.fixture(scope="module")
 def binder(tmp_path_factory):
     """Builds what repo2docker would, without Docker. Returns a function to run commands in it."""

@@ -226,6 +226,22 @@ def test_a_fix_keeps_two_names_for_one_tree():
     assert printed.endswith("True 2\n")
 
 
+@pytest.mark.parametrize("start", ["sv.Mesh.fsdp_mesh().shard_model", "dict"])
+def test_a_fix_moves_an_array_once_however_many_variables_hold_it(start):
+    printed = run_python(f"""
+        import jax, jax.numpy as jnp, shardviz as sv
+        sv.ensure_devices(2)
+        params = {start}({{"a": jnp.ones((64, 64))}})
+        b = params["b"] = jnp.ones((64, 64))
+        state = {{"params": params, "mean": jnp.zeros((64, 64))}}
+        before = sv.layout().nbytes
+        exec(next(f.fix for f in sv.layout().findings if f.code == "one-device"))
+        print(b is params["b"] is state["params"]["b"], len(b.devices()))
+        print(sv.layout().nbytes == before, len(sv.layout().findings))
+    """)
+    assert printed.endswith("True 2\nTrue 0\n")
+
+
 def test_weights_beside_their_moving_average_are_weights():
     shown = {name: {"w": put((256, 8), "data")} for name in ("params", "ema", "grads")}
     assert set(held_by_part(sv.layout(shown)._snapshot)) == {"weights", "gradients"}

@@ -1,16 +1,14 @@
 """The table of what each transform does to a function's sharding."""
 
-import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
-
-import jax
 
 from shardviz._analysis.findings.derivatives import lost_sharding
 from shardviz._analysis.fixes import with_fixes
 from shardviz._api.derivatives import has_torch
 from shardviz._api.layout import Layout
 from shardviz._api.result import Result
+from shardviz._autodiff.derivatives import on_explicit_mesh
 from shardviz._autodiff.measuring import measure
 from shardviz._model.inspection import snapshot_of
 from shardviz._read.trees import require_finite
@@ -106,10 +104,7 @@ def autodiff(
 
         args = interop.jax_view(args)
         functions = {k: interop.jax_view(lambda *a, f=f: f(*a)) for k, f in functions.items()}
-    meshes = (getattr(getattr(a, "sharding", None), "mesh", None) for a in jax.tree.leaves(args))
-    explicit = next((mesh for mesh in meshes if mesh is not None and mesh.explicit_axes), None)
-    # Under Explicit axes, JAX creates tangents on the current mesh.
-    with jax.set_mesh(explicit) if explicit else contextlib.nullcontext():
+    with on_explicit_mesh(args):
         outcomes = {str(k): measure(f, args[0], args[1:], jit) for k, f in functions.items()}
     return AutodiffTable(snapshot_of(args[0]), outcomes, calls, jit)
 

@@ -1,5 +1,6 @@
 """JAX's derivatives, with results that are split as their inputs are."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -45,7 +46,8 @@ def following_inputs(
             )
             result = of_nnx(*args, **kwargs)
         else:
-            inputs, result = jax.tree.leaves(chosen), transformed(*args, **kwargs)
+            with on_explicit_mesh(args):
+                inputs, result = jax.tree.leaves(chosen), transformed(*args, **kwargs)
 
         def follow(derivatives: Any) -> Any:
             # A Jacobian has the inputs' structure once for each output.
@@ -60,6 +62,15 @@ def following_inputs(
         return (follow(result[0]), result[1]) if has_aux else follow(result)
 
     return differentiate
+
+
+def on_explicit_mesh(args: Sequence[Any]) -> contextlib.AbstractContextManager[object]:
+    """Under Explicit axes, JAX makes tangents on the current mesh, so this sets the arguments'."""
+    if jax_internals.is_transforming() or not jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    meshes = (getattr(getattr(a, "sharding", None), "mesh", None) for a in jax.tree.leaves(args))
+    explicit = next((mesh for mesh in meshes if mesh is not None and mesh.explicit_axes), None)
+    return jax.set_mesh(explicit) if explicit else contextlib.nullcontext()
 
 
 def _has_nnx_state(args: Sequence[Any]) -> bool:

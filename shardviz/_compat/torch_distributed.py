@@ -120,6 +120,12 @@ def gathered(parameters: Container[int]) -> Iterator[tuple[int, Any, Any]]:
         yield id(each.sharded_param), weight, grad
 
 
+def in_forward() -> set[int]:
+    """The ids of the parameters whose module's forward pass is running, or has raised."""
+    pairs = _all_fsdp_parameters()
+    return {id(p.sharded_param) for group, p in pairs if group._training_state.name == "FORWARD"}
+
+
 def _local(tensor: Any) -> torch.Tensor:
     return local_tensor(tensor) if is_dtensor(tensor) else tensor
 

@@ -59,6 +59,14 @@ def found_among(members: list[Member], gradients: bool = False) -> list[Found]:
         from shardviz._read.dtensors import among_ranks
 
         layouts = among_ranks([group[0].value for group in groups], layouts)
+    if any(layout.kind == "gathered" for layout in layouts):
+        from shardviz._compat.torch_distributed import in_forward
+
+        unfinished = in_forward()
+        layouts = [
+            replace(layout, in_forward=id(group[0].parameter) in unfinished)
+            for layout, group in zip(layouts, groups, strict=True)
+        ]
     return list(map(Found, layouts, groups))
 
 

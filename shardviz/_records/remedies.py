@@ -58,6 +58,8 @@ class Reshard:
 
     is_partial: bool
     """True if `reshard_after_forward` is a number, which leaves shards that only a gather frees."""
+    in_forward: bool
+    """True if a forward pass has not ended, during which `reshard` does nothing."""
 
 
 @dataclass(frozen=True)

@@ -120,6 +120,8 @@ class TensorLayout:
     """For a DTensor whose own mesh is a slice, such as `mesh["dp"]`, that one's axes."""
     is_frozen: bool = field(default=False, kw_only=True)
     """True for a DTensor parameter that gets no gradient."""
+    in_forward: bool = field(default=False, kw_only=True, compare=False)
+    """True for a weight that FSDP2 has gathered for a forward pass which has not ended."""
     holder: Holder | None = field(default=None, kw_only=True)
     follows: Follower | None = field(default=None, compare=False)
     """For an adapter of a live model, its layer's weight."""

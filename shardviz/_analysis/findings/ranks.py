@@ -117,7 +117,10 @@ def gathered(snapshot: Snapshot) -> Iterator[Finding]:
             f"({words.size(nbytes)} on each rank).",
             "The root module keeps them from a forward pass until the backward pass, as does any "
             "with reshard_after_forward set to False or a number.",
-            remedies.Reshard(any(t.placement.mesh != snapshot.meshes[0] for t in weights)),
+            remedies.Reshard(
+                is_partial=any(t.placement.mesh != snapshot.meshes[0] for t in weights),
+                in_forward=any(t.in_forward for t in weights),
+            ),
         )
     if gradients := list(filter(is_gradient, held)):
         nbytes = sum(tensor.device_share for tensor in gradients)

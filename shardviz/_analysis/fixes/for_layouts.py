@@ -1,10 +1,11 @@
 """The fixes for a model, a tree or a plan."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 from shardviz._analysis.fixes.globs import Globs
 from shardviz._analysis.fixes.literals import (
@@ -19,13 +20,34 @@ from shardviz._analysis.suggestions import Suggester
 from shardviz._records import remedies
 from shardviz._records.placement import Spec
 from shardviz._records.snapshot import Snapshot, Variable
-from shardviz._records.tensor import Holder
+from shardviz._records.tensor import Holder, TensorLayout
 from shardviz._records.types import TRAINING_KINDS
 from shardviz._records.words import quoted
 
 _ALL_DEVICES = "sv.Mesh.fsdp_mesh()"
 _BESIDE_PARAMETERS = {"grads", "gradients", "opt_state", "optimizer", "optimizer_state"}
 _KEEP_LIKE_PARAMETERS = "to keep them so, give jit out_shardings from sv.shardings_like"
+
+
+class _Movable(NamedTuple):
+    variable: Variable
+    part: Snapshot
+    """All that it holds."""
+    names: dict[str, str]
+    """Its own names for the tensors to move, with the snapshot's."""
+
+
+def _in_a_tuple(items: Sequence[_Movable]) -> _Movable:
+    tensors: list[TensorLayout] = []
+    names: dict[str, str] = {}
+    for position, (_, part, own) in enumerate(items):
+        is_bare = list(part.by_name) == ["tensor"]
+        new = {name: str(position) if is_bare else f"{position}.{name}" for name in part.by_name}
+        tensors += [replace(tensor, name=new[tensor.name]) for tensor in part.tensors]
+        names |= {new[name]: shown for name, shown in own.items()}
+    code = f"({', '.join(item.variable.code for item in items)})"
+    meaning = "; ".join(filter(None, (item.variable.meaning for item in items)))
+    return _Movable(Variable("", code, meaning), Snapshot("", tuple(tensors)), names)
 
 
 class LayoutFixes:
@@ -91,6 +113,16 @@ class LayoutFixes:
                     found.setdefault(owner, {})[owner.own_name(alias)] = name
         return found
 
+    def _to_move(self, names: Iterable[str]) -> list[_Movable]:
+        """Variables that share one of these arrays go in one call, which keeps it one array."""
+        found = [_Movable(v, self._parts[v], own) for v, own in self.by_variable(names).items()]
+        trees = [m for m in found if m.variable.is_assignable and not m.variable.same_as]
+        uses = Counter(name for each in trees for name in set(each.names.values()))
+        sharing = [each for each in trees if any(uses[n] > 1 for n in each.names.values())]
+        if not sharing:
+            return found
+        return [_in_a_tuple(sharing), *(each for each in found if each not in sharing)]
+
     def _statements(self, codes: Mapping[Variable, str], *remarks: str) -> str:
         """`variable = code` for each, where a variable can be assigned to."""
         lines = (
@@ -105,8 +137,7 @@ class LayoutFixes:
             specs = {tensor.name: self._suggester.spec_for(tensor) for tensor in tensors}
             return self._move(specs, options, remark)
         codes = {}
-        for variable, own in self.by_variable(names).items():
-            part = self._parts[variable]
+        for variable, part, own in self._to_move(names):
             if len(own) == len(part.tensors) and not options and not self._is_optimizer(names):
                 codes[variable] = f"{_ALL_DEVICES}.shard_model({variable.code})"
             else:
@@ -122,8 +153,7 @@ class LayoutFixes:
         if not specs:
             return ""
         codes, anchors = {}, []
-        for variable, own in self.by_variable(specs).items():
-            part = self._parts[variable]
+        for variable, part, own in self._to_move(specs):
             # A move would drop a sharder's note, and an option does more than move.
             lying = self._specs_on_the_mesh(part).items()
             settled = {n: spec for n, spec in lying if not (options or part.by_name[n].note)}

@@ -46,8 +46,7 @@ class RankFixes:
 
     def code(self, finding: Finding) -> str:
         if isinstance(finding.remedy, remedies.Reshard):
-            weights = [name.removesuffix(GATHERED) for name in finding.names]
-            return self._resharded(weights, finding.remedy.is_partial)
+            return self._resharded(finding.names, finding.remedy)
         tensors = [self._snapshot.by_name[name] for name in finding.names]
         mesh, owners = self._suggester.mesh, self._owners(finding.names)
         if not (mesh and owners):
@@ -86,11 +85,15 @@ class RankFixes:
                 owners.setdefault(owner, {})[owner.own_name(name)] = name
         return owners
 
-    def _resharded(self, weights: list[str], is_partial: bool) -> str:
+    def _resharded(self, gathered: Collection[str], remedy: remedies.Reshard) -> str:
         if not self._snapshot.title.startswith(("FSDP", "Tensors", ALL_ARRAYS)):
             return ""  # the FSDP module that has gathered them may be above what was shown
-        models = self._owners(weights)
-        call = "(m.unshard(), m.reshard())" if is_partial else "m.reshard()"
+        models = self._owners([name.removesuffix(GATHERED) for name in gathered])
+        if remedy.in_forward:
+            code = "; ".join(f"{model.code}.reset_iter_state()" for model in models)
+            remark = "on FSDP's root, after a forward pass has raised; it drops unreduced gradients"
+            return commented(code, *(model.meaning for model in models), remark)
+        call = "(m.unshard(), m.reshard())" if remedy.is_partial else "m.reshard()"
         calls = (
             f"[{call} for m in {model.code}.modules() if isinstance(m, FSDPModule)]"
             for model in models

@@ -51,6 +51,7 @@ class Globs:
             if any(map(_matcher(pattern), left & self._wanted.keys())):
                 wider = sorted(_wider(pattern), key=len)
                 best = next((each for each in wider if self._is_safe(each, spec, left)), pattern)
+                best = next((g for g in _with_teens(best) if self._is_safe(g, spec, left)), best)
                 short[best] = spec
                 left = set(itertools.filterfalse(_matcher(best), left))
         return short
@@ -107,6 +108,15 @@ def _any_of(digits: str) -> str:
     if len(digits) > 3 and digits in string.digits:
         return f"[{digits[0]}-{digits[-1]}]"
     return f"[{digits}]" if len(digits) > 1 else digits
+
+
+def _with_teens(pattern: str) -> list[str]:
+    """For "*.1.attn.q.*", the globs that also take in layers 10 to 19, the shortest first."""
+    if not (found := re.fullmatch(r"(.*\.\d)\.(.+)", pattern)):
+        return []
+    parts = found[2].split(".")
+    starts = (start for start in reversed(range(len(parts))) if parts[start] != "*")
+    return [f"{found[1]}*.{'.'.join(parts[start:])}" for start in starts]
 
 
 def _wider(pattern: str) -> Iterator[str]:
