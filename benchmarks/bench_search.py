@@ -2,10 +2,10 @@
 
 import shardviz as sv
 from measure import best_of, run
-from shardviz._model import builtin_models, configs
-from shardviz._plan.planner import Planner, Terms
-from shardviz._plan.searching import Searcher
-from shardviz._records.chips import CHIPS
+from shardviz._core.hardware import CHIPS
+from shardviz._models import builtin_models, configs
+from shardviz._planner.planner import Planner, Terms
+from shardviz._planner.searching import Searcher
 
 
 def measure(title, model, devices):

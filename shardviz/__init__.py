@@ -1,4 +1,4 @@
-"""Choose a mesh for a model, run it there, and see how it is split across devices.
+"""Choose a mesh for a model, run it there, and see how it is sharded across devices.
 
 import shardviz as sv
 sv.ensure_devices(8)
@@ -8,7 +8,7 @@ sv.show(sv.Mesh.fsdp_mesh().shard_model(model))
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from shardviz._compat import torchax_import
+from shardviz._torch.compat import torchax_import
 
 if TYPE_CHECKING:
     from shardviz._api.autodiff import AutodiffTable as AutodiffTable
@@ -32,17 +32,17 @@ if TYPE_CHECKING:
     from shardviz._api.trace import Trace as Trace
     from shardviz._api.trace import trace as trace
     from shardviz._api.watch import watch as watch
-    from shardviz._autodiff.derivatives import shardings_like as shardings_like
-    from shardviz._place.devices import ensure_devices as ensure_devices
-    from shardviz._records.errors import ShardingError as ShardingError
-    from shardviz._records.finding import Finding as Finding
-    from shardviz._records.jobs import Serving as Serving
-    from shardviz._records.jobs import Training as Training
-    from shardviz._records.tensor import TensorLayout as TensorLayout
-    from shardviz._runtime.environment import keep_sharding as keep_sharding
-    from shardviz._sharders.parallel import ParallelSharder as ParallelSharder
-    from shardviz._sharders.rules import RuleSharder as RuleSharder
-    from shardviz._sharders.simple import SingleAxisSharder as SingleAxisSharder
+    from shardviz._core.errors import ShardingError as ShardingError
+    from shardviz._core.finding import Finding as Finding
+    from shardviz._core.jobs import Serving as Serving
+    from shardviz._core.jobs import Training as Training
+    from shardviz._core.tensor import TensorLayout as TensorLayout
+    from shardviz._sharding.derivatives import shardings_like as shardings_like
+    from shardviz._sharding.meshes import ensure_devices as ensure_devices
+    from shardviz._sharding.sharders.parallel import ParallelSharder as ParallelSharder
+    from shardviz._sharding.sharders.rules import RuleSharder as RuleSharder
+    from shardviz._sharding.sharders.simple import SingleAxisSharder as SingleAxisSharder
+    from shardviz._torch.runtime.environment import keep_sharding as keep_sharding
 
 __version__ = "0.2.0"
 
@@ -50,32 +50,32 @@ __version__ = "0.2.0"
 _HOMES = {
     "AutodiffTable": "_api.autodiff",
     "Diff": "_api.diff",
-    "Finding": "_records.finding",
+    "Finding": "_core.finding",
     "Layout": "_api.layout",
     "Mesh": "_api.mesh",
-    "ParallelSharder": "_sharders.parallel",
-    "RuleSharder": "_sharders.rules",
-    "Serving": "_records.jobs",
-    "ShardingError": "_records.errors",
-    "SingleAxisSharder": "_sharders.simple",
-    "TensorLayout": "_records.tensor",
+    "ParallelSharder": "_sharding.sharders.parallel",
+    "RuleSharder": "_sharding.sharders.rules",
+    "Serving": "_core.jobs",
+    "ShardingError": "_core.errors",
+    "SingleAxisSharder": "_sharding.sharders.simple",
+    "TensorLayout": "_core.tensor",
     "Trace": "_api.trace",
-    "Training": "_records.jobs",
+    "Training": "_core.jobs",
     "autodiff": "_api.autodiff",
     "check": "_api.check",
     "diff": "_api.diff",
-    "ensure_devices": "_place.devices",
+    "ensure_devices": "_sharding.meshes",
     "explore": "_api.explore",
     "grad": "_api.derivatives",
     "jacfwd": "_api.derivatives",
     "jacrev": "_api.derivatives",
-    "keep_sharding": "_runtime.environment",
+    "keep_sharding": "_torch.runtime.environment",
     "layout": "_api.layout",
     "load": "_api.layout",
     "move": "_api.move",
     "plan": "_api.plan",
     "search": "_api.search",
-    "shardings_like": "_autodiff.derivatives",
+    "shardings_like": "_sharding.derivatives",
     "show": "_api.show",
     "trace": "_api.trace",
     "value_and_grad": "_api.derivatives",

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import shardviz as sv
-from shardviz._model import builtin_models, configs
-from shardviz._plan.estimates import estimate
-from shardviz._plan.holdings import holdings_of
-from shardviz._plan.layouts import lay_out, usual_sharder
-from shardviz._plan.planner import Planner, Terms
-from shardviz._records.mesh_sizes import axis_sizes
+from shardviz._core.parsing import axis_sizes
+from shardviz._models import builtin_models, configs
+from shardviz._planner.device_state import device_state_of
+from shardviz._planner.estimates import estimate
+from shardviz._planner.layouts import lay_out, usual_sharder
+from shardviz._planner.planner import Planner, Terms
 
 FIGURES = Path(__file__).with_suffix(".json")
 
@@ -69,7 +69,7 @@ class Job(NamedTuple):
         plan = lay_out(planner.shapes(None), self.sizes, sharder, "adam", self.chip)
         # Preparing a model without data takes libtpu, and changes only this.
         work = replace(planner.work(Terms(job=job)), is_prepared=self.step == "prepared")
-        return estimate(work, holdings_of(plan, sharder), job, plan.chip)
+        return estimate(work, device_state_of(plan, sharder), job, plan.chip)
 
     def __str__(self):
         return " | ".join(map(str, self))

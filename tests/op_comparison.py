@@ -8,8 +8,8 @@ import torch
 import shardviz as sv
 from shardviz._compat import jax_internals
 from shardviz._compat.torchax_tensors import wrap
-from shardviz._place.torch_tensors import array_of, jax_dtype, to_host
-from shardviz._runtime import checks
+from shardviz._sharding.torch_conversion import array_of, jax_dtype, to_host
+from shardviz._torch.ops import checks
 
 _TOLERANCES = {
     torch.bfloat16: (2**-5, 2**-7),

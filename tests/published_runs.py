@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import shardviz as sv
 from compiled_jobs import llama
-from shardviz._model import configs
+from shardviz._models import configs
 
 
 class Run(NamedTuple):

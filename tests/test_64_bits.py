@@ -11,9 +11,9 @@ from torch.nn import functional as f
 import scripts
 import shardviz as sv
 from op_comparison import fault_of, float64_ops
-from shardviz._compat.jax_precision import x64
 from shardviz._compat.torchax_tensors import default_env
-from shardviz._place.torch_tensors import array_of
+from shardviz._sharding.torch_conversion import array_of
+from shardviz._torch.compat.jax_precision import x64
 from test_keep_sharding import lines
 
 OPERANDS = {
@@ -130,7 +130,7 @@ def test_torchax_still_takes_a_python_type_for_a_device():
 
 
 def test_torchax_still_makes_float64_of_integers():
-    """When it doesn't, part of _compat/torchax_promotion.py can go."""
+    """When it doesn't, part of _torch/compat/torchax_promotion.py can go."""
     with default_env():
         assert (torch.arange(2, device="jax") // 0.5).dtype is torch.float64
 

@@ -38,7 +38,9 @@ def private_uses(tree, ours):
 
 
 def test_only_compat_uses_the_private_names_of_other_libraries():
-    outside = {path: tree for path, tree in TREES.items() if "_compat" not in path.parts}
+    outside = {
+        path: tree for path, tree in TREES.items() if "compat" not in str(path.relative_to(ROOT))
+    }
     ours = {name for tree in outside.values() for name in defined_names(tree)} | NAMED_TUPLE_METHODS
     assert {"_elem", "jax._src.core"} <= {n for t in TREES.values() for n in private_uses(t, ours)}
     assert [(p.name, n) for p, tree in outside.items() for n in private_uses(tree, ours)] == []

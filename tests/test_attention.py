@@ -15,9 +15,9 @@ from torch.nn.attention.bias import CausalBias, causal_lower_right, causal_upper
 
 import shardviz as sv
 from shardviz import interop
-from shardviz._compat.jax_precision import x64
-from shardviz._runtime import activation_axes, attention
-from shardviz._runtime.activation_axes import ActivationAxes
+from shardviz._torch.compat.jax_precision import x64
+from shardviz._torch.ops import activation_axes, attention
+from shardviz._torch.ops.activation_axes import ActivationAxes
 from support import jax_mesh, pairs, run_python, sweep
 from test_runtime_faults import LENGTH, PATTERNS, dense
 

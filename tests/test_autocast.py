@@ -14,8 +14,8 @@ from torch.nn import functional as F
 
 import shardviz as sv
 from shardviz import interop
-from shardviz._compat.jax_precision import x64
-from shardviz._place.torch_tensors import to_host
+from shardviz._sharding.torch_conversion import to_host
+from shardviz._torch.compat.jax_precision import x64
 from support import pairs, sweep
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32

@@ -163,7 +163,7 @@ def test_cures_compose_with_other_transforms():
 
 def test_upstream_still_needs_layouts_tied(x):
     bare = jax.jit(jax.grad(lambda a: (2 * a).sum()))(x)
-    assert sv.diff(x, bare), "JAX keeps gradients split: remove _compat/traced_layouts.py"
+    assert sv.diff(x, bare), "JAX keeps gradients split: remove _sharding/compat/traced_layouts.py"
 
 
 @pytest.mark.parametrize("jacobian", [sv.jacrev, sv.jacfwd])

@@ -8,10 +8,10 @@ from playwright.sync_api import expect
 
 import shardviz as sv
 from lab import Tab
-from shardviz._analysis.buffers import like_buffers
-from shardviz._analysis.folding import fold
-from shardviz._records.placement import DeviceMesh, Placement
-from shardviz._records.snapshot import Snapshot
+from shardviz._core.placement import DeviceMesh, Placement
+from shardviz._core.snapshot import Snapshot
+from shardviz._inspect.buffer_groups import like_buffers
+from shardviz._inspect.folding import fold
 from support import llama, names_in_layers, planned
 
 TREE = """

@@ -8,7 +8,7 @@ import pytest
 import transformers as hf
 
 import shardviz as sv
-from shardviz._model.builtin_models import MODELS
+from shardviz._models.builtin_models import MODELS
 from support import llama_config, run_python
 
 # From each model's page on the Hugging Face hub. Gemma's is without its vision tower, and

@@ -9,11 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardviz as sv
-from shardviz._analysis.network import Network
-from shardviz._compat import tpu_compiler
-from shardviz._place.meshes import mesh_on
-from shardviz._records.chips import CHIPS, chip_of
-from shardviz._records.slices import is_slice, slice_shapes
+from shardviz._core.hardware import CHIPS, chip_of, is_slice, slice_shapes
+from shardviz._core.network import Network
+from shardviz._sharding.compat import tpu_compiler
+from shardviz._sharding.meshes import mesh_on
 from support import run_python
 
 MB = 10**6

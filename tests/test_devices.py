@@ -39,7 +39,7 @@ def simulate_tpu(monkeypatch):
         monkeypatch.setattr(jax, "devices", lambda backend=None: real(backend) if backend else tpus)
         return tpus
 
-    monkeypatch.setattr("shardviz._place.devices._emulating", False)
+    monkeypatch.setattr("shardviz._sharding.meshes._emulating", False)
     yield simulate
     jax.config.update("jax_default_device", None)
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import shardviz as sv
 from ranks import codes, fix, plan_for, shard, wide
-from shardviz._compat.torch_distributed import _fsdp_groups, _fsdp_parameters
+from shardviz._inspect.compat.torch_distributed import _fsdp_groups, _fsdp_parameters
 from support import llama
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -10,7 +10,7 @@ import shardviz as sv
 from compiled_jobs import FIGURES, JOBS
 from published_runs import RUNS
 from shardviz._api.cli import main
-from shardviz._plan.planner import Planner, Terms
+from shardviz._planner.planner import Planner, Terms
 from support import ROOT, Drawn, llama, llama_config
 
 GIB = 2**30

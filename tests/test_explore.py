@@ -14,8 +14,8 @@ from IPython.utils.capture import capture_output
 from jax.sharding import PartitionSpec as P
 
 import shardviz as sv
-from shardviz._records.mesh_sizes import axis_sizes
-from shardviz._records.words import duration, size
+from shardviz._core.parsing import axis_sizes
+from shardviz._core.words import duration, size
 from support import Drawn, llama, llama_config, sweep
 
 # ipywidgets 7 itself uses what traitlets and ipykernel have deprecated.

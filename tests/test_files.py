@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardviz as sv
-from shardviz._records.chips import CHIPS, Chip
+from shardviz._core.hardware import CHIPS, Chip
 from support import ROOT, arrays, put
 
 
@@ -81,13 +81,14 @@ def test_json_as_people_save_it(layout, saved, encoding):
         ('"version": 3', '"version": "1"', "its version is '1'"),
         ("shardviz-layout", "other", "not a shardviz layout"),
         ("]\n}", "", "damaged, or is not JSON"),
-        ("[8, 16]", "[8, -16]", r"shape\[1\] is -16"),
+        ("[8, 16]", "[8, -16]", r">= 0 - at .*tensors\[0\]\.shape\[1\]"),
         ("[8, 16]", "[8]", "doesn't fit its layout"),
         ('["data", 2]', '["data", 3]', "don't fill its axes"),
         ('[["data"], ', '[["model"], ', "doesn't fit its mesh"),
         ('"placement": 1', '"placement": 7', "missing entry"),
         ('["tied"]', '["=w"]', "occurs twice"),
-        ('"dtype": "float32", ', "", r"lacks \['dtype'\]"),
+        ('"dtype": "float32", ', "", "missing required field `dtype`"),
+        ('"dtype"', '"colour": 1, "dtype"', "unknown field `colour`"),
     ],
 )
 def test_damage_is_named(saved, old, new, cause):

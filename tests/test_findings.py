@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from torch import nn
 
 import shardviz as sv
-from shardviz._analysis.findings import LABELS
+from shardviz._inspect.findings import LABELS
 from support import ROOT, Drawn, jax_mesh, llama, pairs, put
 from test_sharders import FAMILIES
 

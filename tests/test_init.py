@@ -13,9 +13,10 @@ from torch.nn import init
 
 import shardviz as sv
 from shardviz._compat import torch_modes
-from shardviz._init import draws, graph, lowering, program
-from shardviz._place.torch_tensors import array_of
-from shardviz._read.leaves import leaves
+from shardviz._inspect.read.leaves import leaves
+from shardviz._sharding.torch_conversion import array_of
+from shardviz._torch.init import draws, elementwise, lowering
+from shardviz._torch.init import formulas as graph
 from support import compilations, jax_mesh, llama_config
 
 
@@ -428,7 +429,7 @@ def experts(w):
     ],
 )
 def test_no_device_or_host_holds_more_than_a_shard(initialise, monkeypatch):
-    compiled, held = program._compiled, []
+    compiled, held = elementwise._compiled, []
 
     def measured(*key):
         def run(*arguments):
@@ -441,7 +442,7 @@ def test_no_device_or_host_holds_more_than_a_shard(initialise, monkeypatch):
 
         return run
 
-    monkeypatch.setattr(program, "_compiled", measured)
+    monkeypatch.setattr(elementwise, "_compiled", measured)
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         model = make(parameter(initialise, LARGE))
     shard = model.w.jax().nbytes // 8
@@ -457,7 +458,7 @@ def test_pieces_of_a_large_tensor_are_independent():
 
 
 def test_a_large_piece_from_the_host_goes_to_no_device_whole(monkeypatch):
-    monkeypatch.delattr(program, "_look_up")
+    monkeypatch.delattr(elementwise, "_look_up")
     table = torch.arange(2000 * 1024.0).view(2000, 1024)
     model = make(parameter(lambda w: w[:2000].copy_(table), LARGE))
     np.testing.assert_array_equal(values(model)["w"], torch.cat([table, torch.zeros(48, 1024)]))

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import shardviz as sv
 from shardviz import interop
-from shardviz._compat import torchax_shortcut as shortcut
+from shardviz._torch.compat import torchax_shortcut as shortcut
 from support import llama
 from test_interop import X, assert_close, sharded, values
 
@@ -129,7 +129,7 @@ def test_torchax_still_ignores_no_grad():
 
 
 def test_torchax_still_leaks_its_key_and_forgets_that_it_is_enabled(env):
-    """When it doesn't, most of _compat/torchax_state.py can go."""
+    """When it doesn't, most of _torch/compat/torchax_state.py can go."""
     with env:
         pass
     assert not env.enabled
@@ -139,7 +139,7 @@ def test_torchax_still_leaks_its_key_and_forgets_that_it_is_enabled(env):
 
 
 def test_transformers_outputs_are_still_not_pytrees():
-    """When they are, drop _compat/transformers_trees.py."""
+    """When they are, drop _torch/compat/transformers_trees.py."""
     from transformers.cache_utils import QuantizedCache
     from transformers.modeling_outputs import XVectorOutput
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn import init
 
 import shardviz as sv
-from shardviz._runtime.windows import Window
+from shardviz._torch.ops.windows import Window
 from support import jax_mesh, llama, put
 
 
@@ -37,7 +37,7 @@ def cpu_names():
 
 
 def jax_names(mesh=None):
-    """`w` and `n` are split by columns, `r` by rows; `o` and `i` are on one device, `c` on CPU."""
+    """`w` and `n` are sharded by columns, `r` by rows. `o`, `i` are on one device, `c` on CPU."""
     specs = {"w": (None, "model"), "n": (None, "model"), "r": ("model",), "o": (), "i": ()}
     names = cpu_names()
     return names | {name: on_jax(names[name], *spec, mesh=mesh) for name, spec in specs.items()}

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import shardviz as sv
-from shardviz._analysis.memory import held_by_part
+from shardviz._inspect.memory import held_by_part
 from support import llama, put, run_python
 
 CELLS = """

@@ -8,8 +8,8 @@ from torch.nn import functional as f
 
 import shardviz as sv
 from op_comparison import fault_of
-from shardviz._compat.jax_precision import x64
-from shardviz._runtime import checks
+from shardviz._torch.compat.jax_precision import x64
+from shardviz._torch.ops import checks
 from test_keep_sharding import lines
 
 INDEXING = lines("""

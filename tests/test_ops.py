@@ -13,10 +13,10 @@ from torch.nn import functional as f
 
 import shardviz as sv
 from op_comparison import differentiated, fault, fault_of, on_cpu
-from shardviz._compat.jax_precision import x64
-from shardviz._compat.torchax_ops.table import STAND_INS
 from shardviz._compat.torchax_tensors import default_env
-from shardviz._place.torch_tensors import array_of, to_host
+from shardviz._sharding.torch_conversion import array_of, to_host
+from shardviz._torch.compat.jax_precision import x64
+from shardviz._torch.compat.torchax_ops import STAND_INS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated in favor of")
 
@@ -241,7 +241,7 @@ def test_a_wide_scale_of_narrow_values_gets_its_gradient():
 
 
 def test_torchax_still_widens_by_a_tensor_of_no_dimensions():
-    """When it doesn't, drop _compat/torchax_promotion.py."""
+    """When it doesn't, drop _torch/compat/torchax_promotion.py."""
     with default_env():
         many, one = torch.ones(2, dtype=torch.bfloat16, device="jax"), torch.ones((), device="jax")
         assert (many * one).dtype is torch.float32

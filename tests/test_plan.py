@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardviz as sv
-from shardviz._read.objects import find
+from shardviz._inspect.read.objects import find
 from support import SMOLLM, Drawn, bytes_by_jax, llama, llama_config, run_python, tiles_by_jax
 from test_sharders import FAMILIES
 

@@ -17,8 +17,8 @@ import transformers as hf
 from packaging.version import Version
 
 import shardviz as sv
-from shardviz._prepare import saving
-from shardviz._prepare.models import placement_of
+from shardviz._torch.prepare import saving
+from shardviz._torch.prepare.install import placement_of
 from support import ROOT, llama_config, sweep
 
 STEPS = ("replace", "rename", "link", "symlink", "unlink", "mkdir", "rmdir")

@@ -10,7 +10,7 @@ import transformers as hf
 import shardviz as sv
 from architectures import generation, model_types, tiny_model
 from scripts import PROMPTS, made
-from shardviz._compat import transformers_generation as facts
+from shardviz._torch.compat import transformers_generation as facts
 from support import compilations, llama, sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -163,7 +163,7 @@ def test_generating_while_training_with_checkpointing(mesh, name):
 
 
 def test_gpt2_still_drops_its_cache_while_training_with_checkpointing():
-    """Drop keeping_its_cache from _compat/transformers_generation.py when no stack does."""
+    """Drop keeping_its_cache from _torch/compat/transformers_generation.py when no stack does."""
     cache = hf.DynamicCache()
     with torch.no_grad():
         checkpointed("gpt2")(PROMPTS["input_ids"], past_key_values=cache)
@@ -171,7 +171,7 @@ def test_gpt2_still_drops_its_cache_while_training_with_checkpointing():
 
 
 def test_transformers_still_does_not_declare_what_copes_with_a_fixed_cache():
-    """Drop a model type that does from _compat/transformers_generation.py."""
+    """Drop a model type that does from _torch/compat/transformers_generation.py."""
     names = facts.TAKE_A_FIXED_CACHE & set(model_types())
     classes = {name: hf.MODEL_FOR_CAUSAL_LM_MAPPING[hf.CONFIG_MAPPING[name]] for name in names}
     assert len(classes) > 20
@@ -182,7 +182,7 @@ def test_transformers_still_does_not_declare_what_copes_with_a_fixed_cache():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", sorted(facts.NEED_NO_CACHE | facts.IGNORE_THE_MASK))
 def test_a_model_still_needs_its_exception(name, monkeypatch):
-    """If not, drop it from _compat/transformers_generation.py."""
+    """If not, drop it from _torch/compat/transformers_generation.py."""
     monkeypatch.setattr(facts, "NEED_NO_CACHE", ())
     monkeypatch.setattr(facts, "IGNORE_THE_MASK", ())
     monkeypatch.setattr(facts, "TAKE_A_FIXED_CACHE", [name])

@@ -28,7 +28,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import shardviz as sv
-from shardviz._prepare import cache
+from shardviz._torch.prepare.capture import cache
 from small_scripts import Around, X, assert_alike, op_by_op, trained
 from support import compilations, llama
 

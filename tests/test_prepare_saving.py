@@ -11,7 +11,7 @@ import transformers as hf
 
 import shardviz as sv
 from scripts import assert_same_state, made, text, train
-from shardviz._prepare import host_copies
+from shardviz._torch.prepare.tensors import host_copies
 from support import llama, sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -11,7 +11,7 @@ from torch.optim import swa_utils
 from torch.utils import _foreach_utils as utils
 
 import shardviz as sv
-from shardviz._compat import torch_disguise, xla_scatter
+from shardviz._torch.compat import torch_disguise, xla_scatter
 from small_scripts import Around, X, assert_alike, op_by_op, trained
 from support import jax_mesh
 

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import shardviz as sv
-from shardviz._model.configs import meta_model
-from shardviz._place import stored
+from shardviz._models.configs import meta_model
+from shardviz._sharding import stored_tensors
 from support import SMOLLM, llama, llama_config
 
 
@@ -61,7 +61,7 @@ def test_dtype_casts_weights_but_not_computed_buffers(mesh, folder):
 
 
 def test_no_matrix_is_read_whole(mesh, folder, monkeypatch):
-    shares, read = [], stored.Stored.read
+    shares, read = [], stored_tensors.Stored.read
 
     def spy(source, index):
         part = read(source, index)
@@ -69,7 +69,7 @@ def test_no_matrix_is_read_whole(mesh, folder, monkeypatch):
             shares.append(part.size / np.prod(source.shape))
         return part
 
-    monkeypatch.setattr(stored.Stored, "read", spy)
+    monkeypatch.setattr(stored_tensors.Stored, "read", spy)
     with jax.transfer_guard_device_to_device("disallow_explicit"):
         mesh.load_pretrained(folder)
     assert set(shares) == {1 / 8}

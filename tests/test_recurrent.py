@@ -13,8 +13,8 @@ from torch.nn.utils import rnn
 
 import shardviz as sv
 from shardviz import interop
-from shardviz._compat.jax_precision import x64
-from shardviz._compat.torchax_hooks import LeftToTorch
+from shardviz._torch.compat.jax_precision import x64
+from shardviz._torch.compat.torchax_hooks import LeftToTorch
 from support import pairs, sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")

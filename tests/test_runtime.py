@@ -1,4 +1,4 @@
-"""Every mend holds however torch code is run: under keep_sharding, and in interop's calls."""
+"""Every fix holds however torch code is run: under keep_sharding, and in interop's calls."""
 
 import contextlib
 import copy

@@ -19,9 +19,9 @@ from torch.utils.checkpoint import checkpoint
 
 import shardviz as sv
 from shardviz import interop
-from shardviz._compat.transformers_masks import Pattern
-from shardviz._runtime import attention
-from shardviz._runtime.activation_axes import ActivationAxes
+from shardviz._torch.compat.transformers_masks import Pattern
+from shardviz._torch.ops import attention
+from shardviz._torch.ops.activation_axes import ActivationAxes
 from support import clean_environment, jax_mesh, llama, python_command, run_python
 
 
@@ -359,7 +359,7 @@ def test_xla_still_aborts_on_that_grouped_convolution():
     """When this fails, the lowering of convolutions can go."""
     code = """
         import shardviz as sv, torch
-        from shardviz._runtime.routing import LOWERINGS
+        from shardviz._torch.runtime.routing import LOWERINGS
         from test_runtime_faults import test_a_grouped_convolution_under_fsdp as run
         sv.ensure_devices(4)
         del LOWERINGS[torch.conv2d]

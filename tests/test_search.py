@@ -12,8 +12,8 @@ import shardviz as sv
 from architectures import tiny_model
 from published_runs import RUNS
 from shardviz._api.cli import main
-from shardviz._plan.planner import Planner, Terms
-from shardviz._sharders.parallel import ParallelSharder
+from shardviz._planner.planner import Planner, Terms
+from shardviz._sharding.sharders.parallel import ParallelSharder
 from support import Drawn, llama, llama_config
 
 SMALL = llama_config(dtype="bfloat16", num_hidden_layers=4)

@@ -12,11 +12,10 @@ from jax.sharding import PartitionSpec as P
 from transformers import AutoModelForCausalLM
 
 import shardviz as sv
-from shardviz._compat import tpu_compiler, traced_layouts
-from shardviz._model import builtin_models, configs
-from shardviz._place.meshes import mesh_on
-from shardviz._records.chips import CHIPS
-from shardviz._records.slices import slice_shapes
+from shardviz._core.hardware import CHIPS, slice_shapes
+from shardviz._models import builtin_models, configs
+from shardviz._sharding.compat import tpu_compiler, traced_layouts
+from shardviz._sharding.meshes import mesh_on
 from support import llama
 from tpu_programs import CASES, by_kind
 

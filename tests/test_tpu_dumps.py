@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 import shardviz as sv
-from shardviz._compat.hlo_dump import Refusal, refusal_in
-from shardviz._read.dumps import read_dump
-from shardviz._read.hlo import read_collectives
-from shardviz._read.hlo_text import CutShort
-from shardviz._records.chips import CHIPS
-from shardviz._records.placement import DeviceMesh
+from shardviz._core.hardware import CHIPS
+from shardviz._core.placement import DeviceMesh
+from shardviz._xla.compat.hlo_dump import Refusal, refusal_in
+from shardviz._xla.hlo.collectives import read_collectives
+from shardviz._xla.hlo.dumps import read_dump
+from shardviz._xla.hlo.parser import CutShort
 from tpu_programs import CASES, LAYERS, WIDTH, by_kind, saved_dump
 
 GIB = 2**30

@@ -17,9 +17,9 @@ from jax.sharding import PartitionSpec as P
 
 import shardviz as sv
 from shardviz import interop
-from shardviz._read.hlo import read_collectives
-from shardviz._read.hlo_groups import device_groups
-from shardviz._records.placement import DeviceMesh
+from shardviz._core.placement import DeviceMesh
+from shardviz._xla.hlo.collectives import read_collectives
+from shardviz._xla.hlo.replica_groups import device_groups
 from support import Drawn, jax_mesh, llama, meshes, pairs, put, run_python
 
 XY = jax_mesh(X=4, Y=2)
@@ -286,7 +286,7 @@ def test_upstream_still_needs_the_dump():
     operands = put((64, 64), None, "X", mesh=XY), put((64, 64), "X", mesh=XY)
     compiled = jax.jit(jnp.matmul).lower(*(x.astype("bfloat16") for x in operands)).compile()
     (line,) = (line for line in compiled.as_text().splitlines() if " all-reduce(" in line)
-    assert "= f32[" in line, "the final HLO keeps its dtypes: reconsider _compat/hlo_dump.py"
+    assert "= f32[" in line, "the final HLO keeps its dtypes: reconsider _xla/compat/hlo_dump.py"
 
 
 def test_layouts_over_part_of_an_axis():
@@ -301,7 +301,9 @@ def test_upstream_still_cannot_inspect_part_of_an_axis():
         jax.debug.inspect_array_sharding(2 * x.reshape(8, 2, 32), callback=lambda _: None)
         return x
 
-    with pytest.raises(jax.errors.JaxRuntimeError):  # or else remove _compat/chosen_shardings.py
+    with pytest.raises(
+        jax.errors.JaxRuntimeError
+    ):  # or else remove _xla/compat/chosen_shardings.py
         jax.jit(f)(put((8, 64), "data", "model"))
 
 

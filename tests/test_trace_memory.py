@@ -15,9 +15,9 @@ from jax.sharding import PartitionSpec as P
 from torch import nn
 
 import shardviz as sv
-from shardviz._compat import hlo_dump
-from shardviz._model.inspection import inspect
-from shardviz._trace.repeats import repeated_layers, sample_sizes
+from shardviz._inspect.inspection import inspect
+from shardviz._xla.compat import hlo_dump
+from shardviz._xla.layer_scaling import repeated_layers, sample_sizes
 from support import jax_mesh, llama, llama_config, put
 
 X = jax_mesh(x=8)

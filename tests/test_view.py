@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 
 import shardviz as sv
-from shardviz._analysis.folding import fold
+from shardviz._inspect.folding import fold
 from support import Drawn, arrays, jax_mesh, names_in_layers, only, planned, put, run_python
 
 

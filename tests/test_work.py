@@ -14,8 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import shardviz as sv
 from architectures import tiny_model
 from scripts import made
-from shardviz._plan.planner import Planner, Terms
-from shardviz._records.chips import CHIPS
+from shardviz._core.hardware import CHIPS
+from shardviz._planner.planner import Planner, Terms
 from support import llama, llama_config, run_python, sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 import shardviz as sv
-from shardviz._compat.hlo_dump import Dump, Refusal
+from shardviz._xla.compat.hlo_dump import Dump, Refusal
 
 DUMPS = Path(__file__).parent / "dumps"
 WIDTH, UNITS, LAYERS = 1024, 4096, 3

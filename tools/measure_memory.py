@@ -11,7 +11,7 @@ import jax
 import shardviz as sv
 from compiled_jobs import FIGURES, JOBS, Job
 from reference_step import step_and_arguments
-from shardviz._model.configs import meta_model
+from shardviz._models.configs import meta_model
 
 
 def of_reference(job: Job, mesh: sv.Mesh) -> dict[str, int]:
@@ -28,7 +28,7 @@ def of_reference(job: Job, mesh: sv.Mesh) -> dict[str, int]:
 
 
 def of_prepared(job: Job, mesh: sv.Mesh) -> dict[str, int]:
-    """Adam's state is no part of that program, and lies beside it."""
+    """Adam's state is no part of that program, and is placed beside it."""
     model = mesh.prepare(meta_model(job.config, dtype="bfloat16").train(), remat=job.remat)
     tokens = jax.ShapeDtypeStruct((job.batch, job.sequence), "int32")
     trace = sv.trace(model, tokens, labels=tokens, grad=True)

@@ -7,7 +7,7 @@ from unittest import mock
 
 import jax
 
-from shardviz._compat import hlo_dump
+from shardviz._xla.compat import hlo_dump
 from tpu_programs import CASES, DUMPS
 
 

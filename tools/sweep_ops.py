@@ -35,7 +35,7 @@ from op_comparison import (
     on_jax,
     with_checks,
 )
-from shardviz._compat.jax_precision import x64
+from shardviz._torch.compat.jax_precision import x64
 
 SAMPLES = {torch.float32: 10, torch.int64: 2, torch.bfloat16: 1, torch.float64: 1}
 EDGES = [0, 0, 0, 1, -1, 0.5, 3, -3, 6], [0, 1], [0], [100, -100, 1, 0]

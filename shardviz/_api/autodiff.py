@@ -3,27 +3,27 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from shardviz._analysis.findings.derivatives import lost_sharding
-from shardviz._analysis.fixes import with_fixes
 from shardviz._api.derivatives import has_torch
 from shardviz._api.layout import Layout
 from shardviz._api.result import Result
-from shardviz._autodiff.derivatives import on_explicit_mesh
-from shardviz._autodiff.measuring import measure
-from shardviz._model.inspection import snapshot_of
-from shardviz._read.trees import require_finite
-from shardviz._read.variables import parameter_names, variables_for
-from shardviz._records.finding import Finding
-from shardviz._records.outcome import TRANSFORMS, Outcome
-from shardviz._records.remedies import CallCode
-from shardviz._records.snapshot import Match, Snapshot, Variable, name_pattern
-from shardviz._records.tensor import TensorLayout
-from shardviz._views.autodiff_page import autodiff_page, short_spec
+from shardviz._core.autodiff_outcome import TRANSFORMS, Outcome
+from shardviz._core.finding import Finding
+from shardviz._core.remedies import CallCode
+from shardviz._core.snapshot import Match, Snapshot, Variable, name_pattern
+from shardviz._core.tensor import TensorLayout
+from shardviz._inspect.findings.lost_sharding import lost_sharding
+from shardviz._inspect.fixes import with_fixes
+from shardviz._inspect.inspection import snapshot_of
+from shardviz._inspect.read.trees import require_finite
+from shardviz._inspect.read.variables import parameter_names, variables_for
+from shardviz._sharding.autodiff_table import measure
+from shardviz._sharding.derivatives import on_explicit_mesh
 from shardviz._views.page import Page
+from shardviz._views.pages.autodiff_page import autodiff_page, short_spec
 
 
 class AutodiffTable(Result):
-    """Functions by transforms. `table[label, "grad"]` is where that result lies.
+    """Functions by transforms. `table[label, "grad"]` is where that result is placed.
 
     That is a TensorLayout, or a Layout where the result is a tree of several arrays. For a
     transform that doesn't apply, it raises KeyError with the reason.
@@ -83,7 +83,7 @@ def autodiff(
     *args: Any,
     jit: bool = False,
 ) -> AutodiffTable:
-    """Draws where results lie under forward, vmap, grad, jacrev, jacfwd, jvp and vjp.
+    """Draws where results are placed under forward, vmap, grad, jacrev, jacfwd, jvp and vjp.
 
     Derivatives are taken with respect to the first argument. `grad` sums the result first, and
     `vmap` maps over a new, unsplit first dimension.
@@ -110,7 +110,7 @@ def autodiff(
 
 
 def _call_of(function: Callable[..., Any], args: tuple[Any, ...]) -> CallCode:
-    """By the user's variables. Where there is none, by a stand-in that the fix explains."""
+    """Names the call by the user's variables, or else by stand-ins that the fix explains."""
 
     def named(value: object, stand_in: str, role: str) -> Variable:
         if type(value) in (bool, int, str, type(None)):

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from shardviz._analysis.findings import LABELS
 from shardviz._api.layout import layout
 from shardviz._api.result import Result
-from shardviz._records import words
-from shardviz._records.errors import ShardingError
+from shardviz._core import words
+from shardviz._core.errors import ShardingError
+from shardviz._inspect.findings import LABELS
 
 
 def check(obj: object, *, ignore: str | Iterable[str] = ()) -> None:

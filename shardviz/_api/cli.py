@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import shardviz as sv
 from shardviz._api.result import Result
-from shardviz._model.builtin_models import NAMES
-from shardviz._records.chips import CHIPS
-from shardviz._records.errors import ShardingError
-from shardviz._records.jobs import REMAT, Job, Serving, Training, checked_job
-from shardviz._records.mesh_sizes import axis_sizes, axis_uses
-from shardviz._records.words import printable
+from shardviz._core.errors import ShardingError
+from shardviz._core.hardware import CHIPS
+from shardviz._core.jobs import REMAT, Job, Serving, Training, checked_job
+from shardviz._core.parsing import axis_sizes, axis_uses
+from shardviz._core.words import printable
+from shardviz._models.builtin_models import NAMES
 
 _EXIT_CODES = """exit codes:
   0  nothing is wrong; for diff, nothing changed
@@ -26,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     style = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
         "shardviz",
-        description="See how a model is split across devices.",
+        description="See how a model is sharded across devices.",
         epilog=f"example:\n  {_EXAMPLE}\n\n{_EXIT_CODES}",
         formatter_class=style,
     )

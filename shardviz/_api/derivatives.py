@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from shardviz._autodiff.derivatives import following_inputs
-from shardviz._read.members import is_torch
-from shardviz._records.types import Tree
+from shardviz._core.types import Tree
+from shardviz._models.members import is_torch
+from shardviz._sharding.derivatives import following_inputs
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
@@ -44,7 +44,7 @@ def grad(
     holomorphic: bool = False,
     allow_int: bool = False,
 ) -> Function:
-    """`jax.grad`, with each gradient split as its input is. It takes torchax tensors too.
+    """`jax.grad`, with each gradient sharded as its input is. It takes torchax tensors too.
 
     For an NNX model with random state, as dropout has, it is `nnx.grad`.
     """
@@ -59,7 +59,7 @@ def value_and_grad(
     holomorphic: bool = False,
     allow_int: bool = False,
 ) -> Function:
-    """`jax.value_and_grad`, with each gradient split as its input is."""
+    """`jax.value_and_grad`, with each gradient sharded as its input is."""
     options = {"holomorphic": holomorphic, "allow_int": allow_int}
     return _derivative(jax.value_and_grad, fun, argnums, has_aux, **options)
 
@@ -71,7 +71,7 @@ def jacrev(
     holomorphic: bool = False,
     allow_int: bool = False,
 ) -> Function:
-    """`jax.jacrev`, with the Jacobian's input dimensions split as the input is."""
+    """`jax.jacrev`, with the Jacobian's input dimensions sharded as the input is."""
     options = {"holomorphic": holomorphic, "allow_int": allow_int}
     return _derivative(jax.jacrev, fun, argnums, has_aux, **options)
 
@@ -79,5 +79,5 @@ def jacrev(
 def jacfwd(
     fun: Function, argnums: Argnums = 0, has_aux: bool = False, holomorphic: bool = False
 ) -> Function:
-    """`jax.jacfwd`, with the Jacobian's input dimensions split as the input is."""
+    """`jax.jacfwd`, with the Jacobian's input dimensions sharded as the input is."""
     return _derivative(jax.jacfwd, fun, argnums, has_aux, holomorphic=holomorphic)

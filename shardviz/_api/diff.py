@@ -4,19 +4,18 @@ import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from shardviz._analysis.changes import Change, changes
-from shardviz._analysis.costs import Total, totals
-from shardviz._analysis.traffic_changes import peak_change, traffic_changes
 from shardviz._api.layout import Layout, layout, load
 from shardviz._api.result import Result
-from shardviz._records import words
-from shardviz._records.estimate import Estimate
-from shardviz._records.finding import Finding
-from shardviz._records.snapshot import Match, Snapshot, matching
-from shardviz._records.tensor import TensorLayout
-from shardviz._views.diff_page import diff_page
+from shardviz._core import words
+from shardviz._core.estimate import Estimate
+from shardviz._core.finding import Finding
+from shardviz._core.snapshot import Match, Snapshot, matching
+from shardviz._core.tensor import TensorLayout
+from shardviz._inspect.diffs import Change, changes, peak_change, traffic_changes
+from shardviz._inspect.traffic_totals import Total, totals
 from shardviz._views.page import Page
-from shardviz._views.trace_diff_page import trace_diff_page
+from shardviz._views.pages.diff_page import diff_page
+from shardviz._views.pages.trace_diff_page import trace_diff_page
 
 if TYPE_CHECKING:
     from shardviz._api.trace import Trace
@@ -123,7 +122,7 @@ def side(obj: object) -> Layout:
 
 
 def diff(before: Any, after: Any) -> Diff:
-    """Compares two models, layouts or traces by where data lies, not by how specs are spelled.
+    """Compares two models, layouts or traces by where data is placed, not by how specs are spelled.
 
     Plans with jobs are also compared by their estimates. Either may be the path of a saved layout.
     """

@@ -8,18 +8,25 @@ import ipywidgets as widgets
 from shardviz._api.layout import Layout
 from shardviz._api.mesh import Mesh
 from shardviz._api.plan import sizes_of
-from shardviz._explorer.session import Session
-from shardviz._explorer.widget import Explorer
-from shardviz._plan.planner import Terms
-from shardviz._records.dtypes import dtype_name
-from shardviz._records.jobs import Job
+from shardviz._core.dtypes import dtype_name
+from shardviz._core.jobs import Job
+from shardviz._planner.planner import Terms
+from shardviz._views.explorer.session import Session
+from shardviz._views.explorer.widget import ExplorerWidget
 
 _USUAL_MESH = "data=2, model=4"
 
 
+class Explorer(ExplorerWidget):
+    @property
+    def layout_plan(self) -> Layout:
+        """The plan on view. While an input is refused, the last one that was."""
+        return Layout(self._outcome.plan)
+
+
 def explore(
     model: Any = None,
-    mesh: Any = _USUAL_MESH,
+    mesh: Any = None,
     *,
     dtype: str | None = None,
     optimizer: str | None = None,
@@ -46,10 +53,11 @@ def explore(
     session = Session(model, sample, sharder)
     settings = {"dtype": dtype and dtype_name(dtype), "optimizer": optimizer, "chip": chip}
     state = session.first_state(
-        sizes_of(mesh), **{k: v for k, v in settings.items() if v is not None}
+        sizes_of(_USUAL_MESH if mesh is None else mesh),
+        **{k: v for k, v in settings.items() if v is not None},
     )
     if job is not None:
         state = state.doing(job)
-        if mesh is _USUAL_MESH:
+        if mesh is None:
             state = session.fewest(replace(state, takes_best=True))
-    return Explorer(session, state, Layout)
+    return Explorer(session, state)

@@ -3,27 +3,25 @@
 import difflib
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardviz._analysis.findings import findings
-from shardviz._analysis.memory import memory_of
 from shardviz._api.result import Result
-from shardviz._model import distributed_checkpoints
-from shardviz._records import json_format, words
-from shardviz._records.estimate import Estimate
-from shardviz._records.finding import Finding
-from shardviz._records.jobs import Job
-from shardviz._records.remedies import PlanAgain
-from shardviz._records.snapshot import Match, Snapshot
-from shardviz._records.tensor import TensorLayout
-from shardviz._views.layout_page import layout_page
+from shardviz._core import file_format, words
+from shardviz._core.estimate import Estimate
+from shardviz._core.finding import Finding
+from shardviz._core.jobs import Job
+from shardviz._core.snapshot import Match, Snapshot
+from shardviz._core.tensor import TensorLayout
+from shardviz._inspect.findings import capacity, findings
+from shardviz._inspect.memory import memory_of
+from shardviz._models import distributed_checkpoints
 from shardviz._views.page import Page
+from shardviz._views.pages.layout_page import layout_page
 
 if TYPE_CHECKING:
-    from shardviz._model.inspection import Inspection
+    from shardviz._inspect.inspection import Inspection
 
 _SUGGEST_AMONG = 5_000
 
@@ -38,7 +36,7 @@ ON_THE_DEVICES = _OnTheDevices()
 
 
 class Layout(Result, Mapping[str, TensorLayout]):
-    """Maps each tensor's dotted name to where it lies. It holds no arrays.
+    """Maps each tensor's dotted name to where it is placed. It holds no arrays.
 
     A tied tensor is listed and counted once, and found under any of its names.
     """
@@ -90,7 +88,7 @@ class Layout(Result, Mapping[str, TensorLayout]):
 
     @property
     def planned(self) -> bool:
-        """True if it says where tensors would lie, not where they do."""
+        """True if it says where tensors would be placed, not where they are."""
         return any(tensor.abstract for tensor in self._snapshot.tensors)
 
     @property
@@ -112,10 +110,14 @@ class Layout(Result, Mapping[str, TensorLayout]):
             return []
         snapshot = self._snapshot
         if snapshot.is_plan:  # its variable came into being after it did
-            from shardviz._read.variables import variables_for
+            from shardviz._inspect.read.variables import variables_for
 
             snapshot = snapshot.with_variables(variables_for(self))
-        return findings(snapshot, _mesh_that_fits, earlier)
+        if not capacity.excess(snapshot):
+            return findings(snapshot, earlier)
+        from shardviz._planner.fitting import refit  # it needs JAX, which a saved layout may not
+
+        return findings(snapshot, earlier, refit(snapshot))
 
     def records(self) -> list[dict[str, Any]]:
         return [dict(zip(self._COLUMNS, _record(t), strict=True)) for t in self._snapshot.tensors]
@@ -124,17 +126,7 @@ class Layout(Result, Mapping[str, TensorLayout]):
         return layout_page(self._snapshot, self.findings, match)
 
     def _formats(self) -> dict[str, Callable[[], str | bytes]]:
-        return super()._formats() | {".json": lambda: json_format.dumps(self._snapshot)}
-
-
-def _mesh_that_fits(plan: Snapshot) -> PlanAgain | None:
-    from shardviz._plan.fitting import mesh_that_fits  # it needs JAX, which a saved layout may not
-    from shardviz._read.variables import user_frame, variables_of
-
-    remedy = plan.estimate.remedy if plan.estimate else mesh_that_fits(plan)
-    # A mesh of real devices may hold the user's model, so the fix mustn't replace it.
-    is_taken = not isinstance(variables_of(user_frame()).get("mesh", ""), str | Mapping)
-    return replace(remedy, variable="mesh_sizes") if remedy and is_taken else remedy
+        return super()._formats() | {".json": lambda: file_format.dumps(self._snapshot)}
 
 
 def _record(tensor: TensorLayout) -> tuple[object, ...]:
@@ -148,7 +140,7 @@ def _record(tensor: TensorLayout) -> tuple[object, ...]:
 
 
 def layout(obj: object = ON_THE_DEVICES) -> Layout:
-    """A snapshot of where the tensors of a model, array or pytree lie. It reads no array data.
+    """A snapshot of how the tensors of a model, array or pytree are placed. It reads no array data.
 
     With no argument, it covers every array on the devices, under the caller's variables.
 
@@ -159,8 +151,8 @@ def layout(obj: object = ON_THE_DEVICES) -> Layout:
 
 
 def look_at(obj: object) -> "Inspection":
-    from shardviz._model.inspection import inspect, inspect_devices
-    from shardviz._read.variables import variables_for
+    from shardviz._inspect.inspection import inspect, inspect_devices
+    from shardviz._inspect.read.variables import variables_for
 
     if obj is ON_THE_DEVICES:
         return inspect_devices()
@@ -180,13 +172,13 @@ def load(path: str | os.PathLike[str]) -> Layout:
             f"{path} is a folder with no .metadata file. Give a saved layout, or a distributed "
             "checkpoint that was saved with use_collectives=True."
         )
-    limit = json_format.MAX_FILE_BYTES
+    limit = file_format.MAX_FILE_BYTES
     with Path(path).expanduser().open("rb") as file:
         oversized = os.fstat(file.fileno()).st_size > limit
         data = b"" if oversized else file.read(limit + 1)
     if oversized or len(data) > limit:
         raise ValueError(f"{path} is too large for a layout: the limit is {words.size(limit)}.")
     try:
-        return Layout(json_format.loads(data))
-    except json_format.FormatError as error:
+        return Layout(file_format.loads(data))
+    except file_format.FormatError as error:
         raise ValueError(f"{path} {error}.") from None

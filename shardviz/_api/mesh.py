@@ -9,18 +9,17 @@ from typing import Any, Self, TypeVar, overload
 
 import jax
 
-from shardviz._model.blueprints import blueprint
-from shardviz._model.checkpoints import open_checkpoint
-from shardviz._model.hub import Hub
-from shardviz._place import arrays, models
-from shardviz._place.devices import mesh_devices
-from shardviz._place.meshes import make_mesh, mesh_for_chip
-from shardviz._plan.layouts import usual_sharder
-from shardviz._read.members import is_torch_class, is_torch_module
-from shardviz._records.chips import chip_key
-from shardviz._records.mesh_sizes import axis_sizes
-from shardviz._sharders.asking import Sharder, checked_sharder
-from shardviz._sharders.simple import Annotated, SingleAxisSharder, default_sharder
+from shardviz._core.hardware import chip_key
+from shardviz._core.parsing import axis_sizes
+from shardviz._models.checkpoints import open_checkpoint
+from shardviz._models.hub import Hub
+from shardviz._models.members import is_torch_class, is_torch_module
+from shardviz._planner.blueprints import blueprint
+from shardviz._planner.layouts import usual_sharder
+from shardviz._sharding import arrays, moving
+from shardviz._sharding.meshes import make_mesh, mesh_devices, mesh_for_chip
+from shardviz._sharding.sharders.assignment import Sharder, checked_sharder
+from shardviz._sharding.sharders.simple import Annotated, SingleAxisSharder, default_sharder
 
 Model = TypeVar("Model")
 Optimizer = TypeVar("Optimizer")
@@ -53,7 +52,7 @@ class Mesh:
 
     @classmethod
     def fsdp_mesh(cls, axis_name: str = "fsdp") -> Self:
-        """All devices on one axis, which splits each tensor's first dimension that divides."""
+        """All devices on one axis, which shards each tensor's first dimension that divides."""
         size = len(mesh_devices())
         return cls({axis_name: size}, SingleAxisSharder(axis_name, size, True))
 
@@ -90,7 +89,7 @@ class Mesh:
         A torch or NNX module changes in place, and a pytree comes back as a new tree. Ties,
         dtypes and `requires_grad` are kept. A bad spec raises ShardingError before anything moves.
         """
-        return models.shard_model(model, self.jax_mesh, self._choose(override_sharder))
+        return moving.shard_model(model, self.jax_mesh, self._choose(override_sharder))
 
     def initialize_model_sharded(
         self,
@@ -107,16 +106,16 @@ class Mesh:
         follows `torch.manual_seed`. A JAX constructor, such as an NNX or Equinox class or a
         function of a key, gives the values that it would have given by itself.
         """
-        from shardviz._init import jax_models
+        from shardviz._sharding import jax_init
 
         arrays.require_present(self.jax_mesh, "initialize a model")
         if not is_torch_class(model_class):
             arguments = (tuple(init_args), dict(init_kwargs or {}))
             sharder = self._after_annotations(override_sharder)
-            with contextlib.suppress(jax_models.UsesTorch):
-                return jax_models.initialize(model_class, arguments, self.jax_mesh, sharder, seed)
+            with contextlib.suppress(jax_init.UsesTorch):
+                return jax_init.initialize(model_class, arguments, self.jax_mesh, sharder, seed)
 
-        from shardviz._init.torch_models import initialize
+        from shardviz._torch.init.constructors import initialize
 
         build = partial(model_class, *init_args, **(init_kwargs or {}))
         return initialize(build, self.jax_mesh, self._choose(override_sharder), seed)
@@ -135,7 +134,7 @@ class Mesh:
         The module's own partitioning annotations come before the mesh's sharder, and
         `override_sharder` before both. Names are as in "params.Dense_0.kernel".
         """
-        from shardviz._init.flax_models import initialize
+        from shardviz._torch.init.flax_models import initialize
 
         arrays.require_present(self.jax_mesh, "initialize a model")
         sharder = self._after_annotations(override_sharder)
@@ -166,7 +165,7 @@ class Mesh:
             config: Overrides of config.json, such as `attn_implementation="eager"`, and
                 `from_pretrained`'s options for the hub, such as `token` and `subfolder`.
         """
-        from shardviz._place.pretrained import load
+        from shardviz._sharding.pretrained import load
 
         arrays.require_present(self.jax_mesh, "load a checkpoint")
         hub = Hub(revision, **{f.name: config.pop(f.name) for f in fields(Hub) if f.name in config})
@@ -192,7 +191,7 @@ class Mesh:
 
         Args:
             model: A torch module. For `Mesh.for_chip` it may be on meta, and can only be traced.
-            optimizer: A `torch.optim` optimizer, whose state then lies as the sharder says.
+            optimizer: A `torch.optim` optimizer, whose state is then sharded as the sharder says.
             remat: What the backward pass computes again to save memory: "none", "full" (all but
                 each block's input) or "dots" (all but that and the products with weights).
             master_copy: Has SGD, Adam or AdamW keep its state, and a copy of each narrower weight,
@@ -206,7 +205,7 @@ class Mesh:
                 f"prepare takes a torch module, not {type(model).__name__}. A JAX model needs only "
                 "shard_model."
             )
-        from shardviz._prepare.models import placement_on, prepare
+        from shardviz._torch.prepare.install import placement_on, prepare
 
         sizes = {str(axis): size for axis, size in self.jax_mesh.shape.items()}
         sharder = self._sharder or usual_sharder(blueprint(model), sizes)
@@ -215,7 +214,7 @@ class Mesh:
         return model if optimizer is None else (model, optimizer)
 
     def keep_batch_split(self, model: Model, axis: str | Sequence[str] | None = None) -> Model:
-        """Keeps a torch model's activations split by batch when compiled, and returns the model.
+        """Keeps a torch model's activations sharded by batch when compiled, and returns the model.
 
         Under FSDP, the compiler then gathers weights instead of exchanging activations. Call it
         before the model is first compiled.
@@ -224,7 +223,7 @@ class Mesh:
             model: Its modules' outputs get their first dimension split, where it divides.
             axis: The mesh axis or axes of the batch; by default the first. `()` undoes it.
         """
-        from shardviz._runtime.modules.batch_split import keep_batch_split
+        from shardviz._torch.runtime.modules.batch_split import keep_batch_split
 
         axis = self.jax_mesh.axis_names[0] if axis is None else axis
         keep_batch_split(model, self.jax_mesh, (axis,) if isinstance(axis, str) else tuple(axis))

@@ -10,14 +10,14 @@ from jax.sharding import PartitionSpec
 
 from shardviz._api.layout import Layout
 from shardviz._api.mesh import Mesh
-from shardviz._model.facts import ModelFacts
-from shardviz._model.inspection import Inspection, inspect
-from shardviz._model.structure import Structure
-from shardviz._place import models
-from shardviz._records import words
-from shardviz._records.snapshot import Snapshot
-from shardviz._sharders.asking import Assignment
-from shardviz._sharders.rules import RuleSharder
+from shardviz._core import words
+from shardviz._core.snapshot import Snapshot
+from shardviz._inspect.inspection import Inspection, inspect
+from shardviz._models.facts import ModelFacts
+from shardviz._models.structure import Structure
+from shardviz._sharding import moving
+from shardviz._sharding.sharders.assignment import Assignment
+from shardviz._sharding.sharders.rules import RuleSharder
 
 Model = TypeVar("Model")
 
@@ -38,8 +38,8 @@ def move(
         obj: Anything that `show` reads, or a plan, for which it returns a new plan.
         tensors: Names as the view gives them, or globs, each with a PartitionSpec or a tuple of
             its entries. Names alone get their specs from the mesh's sharder.
-        mesh: A Mesh, axis sizes, or another model that lies on the mesh. By default, the mesh
-            that most of `obj` lies on.
+        mesh: A Mesh, axis sizes, or another model that is on the mesh. By default, the mesh
+            that most of `obj` is placed on.
         values: An object with the same names, from which the tensors take their values.
         annotate: Also makes each spec the tensor's Flax annotation.
 
@@ -58,7 +58,7 @@ def move(
     names = _picked(model.snapshot, patterns)
     mesh = _mesh_of(model, mesh)
     sources = None if values is None else inspect(values, everything=True)
-    return models.move(obj, model, names, mesh.jax_mesh, mesh._choose(rules), sources, annotate)
+    return moving.move(obj, model, names, mesh.jax_mesh, mesh._choose(rules), sources, annotate)
 
 
 def _picked(snapshot: Snapshot, patterns: list[str]) -> set[str]:
@@ -85,7 +85,7 @@ def _mesh_of(model: Inspection, given: Any) -> Mesh:
     main = next((mesh for mesh in snapshot.meshes[:1] if mesh.named), None)
     if main is None:
         raise ValueError(
-            f"No tensor of this {snapshot.title} lies on a mesh. Pass one, as in "
+            f"No tensor of this {snapshot.title} is on a mesh. Pass one, as in "
             "mesh=sv.Mesh.fsdp_mesh()."
         )
     mesh = Mesh.__new__(Mesh)  # its constructor refuses the abstract mesh of a tree of shapes

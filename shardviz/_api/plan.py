@@ -6,12 +6,12 @@ import jax
 
 from shardviz._api.layout import Layout
 from shardviz._api.mesh import Mesh, checked_sharder
-from shardviz._plan.layouts import usual_sharder
-from shardviz._plan.planner import Planner, Terms
-from shardviz._records.dtypes import dtype_name
-from shardviz._records.jobs import Job
-from shardviz._records.mesh_sizes import axis_sizes
-from shardviz._sharders.asking import Sharder
+from shardviz._core.dtypes import dtype_name
+from shardviz._core.jobs import Job
+from shardviz._core.parsing import axis_sizes
+from shardviz._planner.layouts import usual_sharder
+from shardviz._planner.planner import Planner, Terms
+from shardviz._sharding.sharders.assignment import Sharder
 
 
 def plan(
@@ -25,7 +25,7 @@ def plan(
     job: Job | None = None,
     sample: Any = None,
 ) -> Layout:
-    """How a model would lie on a mesh, and what a job would take there. It needs no devices.
+    """How a model would be placed on a mesh, and what a job would take there. It needs no devices.
 
     Args:
         model: A torch module (meta or live), a pytree of shapes, an abstract Flax model, a

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardviz._records.finding import Finding
-from shardviz._records.snapshot import Match
-from shardviz._views import html
-from shardviz._views.csv_table import csv_table
+from shardviz._core.finding import Finding
+from shardviz._core.snapshot import Match
 from shardviz._views.page import Page
-from shardviz._views.text import text
+from shardviz._views.render import html
+from shardviz._views.render.csv_table import csv_table
+from shardviz._views.render.text import text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -42,7 +42,7 @@ class Result(ABC):
 
     def figure(self) -> "Figure":
         """The view as a matplotlib figure."""
-        from shardviz._views.figure import figure
+        from shardviz._views.render.figure import figure
 
         return figure(self._page())
 
@@ -73,7 +73,7 @@ class Result(ABC):
         }
 
     def _image(self, file_format: str) -> bytes:
-        from shardviz._views.figure import image
+        from shardviz._views.render.figure import image
 
         return image(self._page(), file_format)
 

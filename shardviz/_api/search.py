@@ -4,26 +4,26 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, overload
 
-from shardviz._analysis.findings.capacity import nothing_fits
-from shardviz._analysis.fixes import with_fixes
 from shardviz._api.layout import Layout
 from shardviz._api.result import Result
-from shardviz._plan.code import plan_code
-from shardviz._plan.planner import Planner, Terms
-from shardviz._plan.searching import Candidate
-from shardviz._records import words
-from shardviz._records.chips import CHIPS, chip_of
-from shardviz._records.counts import checked_count
-from shardviz._records.dtypes import dtype_name
-from shardviz._records.errors import ShardingError
-from shardviz._records.estimate import Option
-from shardviz._records.finding import Finding
-from shardviz._records.jobs import Job, checked_job
-from shardviz._records.placement import MAX_DEVICES
-from shardviz._records.snapshot import Match, Snapshot, name_pattern
-from shardviz._sharders.parallel import ParallelSharder
+from shardviz._core import words
+from shardviz._core.dtypes import dtype_name
+from shardviz._core.errors import ShardingError
+from shardviz._core.estimate import Option
+from shardviz._core.finding import Finding
+from shardviz._core.hardware import CHIPS, chip_of
+from shardviz._core.jobs import Job, checked_job
+from shardviz._core.parsing import checked_count
+from shardviz._core.placement import MAX_DEVICES
+from shardviz._core.snapshot import Match, Snapshot, name_pattern
+from shardviz._inspect.findings.capacity import nothing_fits
+from shardviz._inspect.fixes import with_fixes
+from shardviz._planner.code import plan_code
+from shardviz._planner.planner import Planner, Terms
+from shardviz._planner.searching import Candidate
+from shardviz._sharding.sharders.parallel import ParallelSharder
 from shardviz._views.page import Page
-from shardviz._views.ranking_page import ranking_page
+from shardviz._views.pages.ranking_page import ranking_page
 
 
 class _Entry(Layout):

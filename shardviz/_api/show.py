@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from shardviz._api.layout import ON_THE_DEVICES, Layout, look_at
 from shardviz._api.result import Result
-from shardviz._records.snapshot import Match
-from shardviz._views import html
+from shardviz._core.snapshot import Match
 from shardviz._views.page import Page
-from shardviz._views.text import text
+from shardviz._views.render import html
+from shardviz._views.render.text import text
 
 
 def show(
     obj: object = ON_THE_DEVICES, *, match: Match | None = None, title: str | None = None
 ) -> None:
-    """Draws where every tensor of `obj` lies. Inside `jit`, it draws what the compiler chose.
+    """Draws where every tensor of `obj` is placed. Inside `jit`, it draws what the compiler chose.
 
     Args:
         obj: A torch or Flax model, an optimizer, a cache, an array, any pytree of them, or a result
@@ -32,7 +32,7 @@ def show(
         display_result(obj)
         return
 
-    from shardviz._read.compiled import when_compiled
+    from shardviz._xla.traced_values import when_compiled
 
     found, _, snapshot = look_at(obj)
     snapshot.matching(match)  # raises now, and not in the midst of compiling

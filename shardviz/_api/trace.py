@@ -8,31 +8,30 @@ from typing import Any
 
 import jax
 
-from shardviz._analysis.costs import with_estimates
-from shardviz._analysis.findings.traffic import traffic_findings
 from shardviz._api.layout import Layout
 from shardviz._api.mesh import Mesh
 from shardviz._api.plan import sizes_of
 from shardviz._api.result import Result
-from shardviz._model.blueprints import blueprint, is_description
-from shardviz._plan.layouts import usual_sharder
-from shardviz._read.members import is_module, is_torch_module
-from shardviz._read.trees import require_finite
-from shardviz._records.chips import chip_of
-from shardviz._records.communication import Collective, Program
-from shardviz._records.finding import Finding
-from shardviz._records.footprint import Buffer
-from shardviz._records.snapshot import Match
-from shardviz._sharders.asking import Sharder
-from shardviz._sharders.specs import partition_spec
-from shardviz._trace.compiling import Request
-from shardviz._trace.programs import placement_of, trace_call
+from shardviz._core.finding import Finding
+from shardviz._core.hardware import chip_of
+from shardviz._core.program import Buffer, Collective, Program
+from shardviz._core.snapshot import Match
+from shardviz._inspect.findings.traffic import traffic_findings
+from shardviz._inspect.read.trees import require_finite
+from shardviz._inspect.traffic_totals import with_estimates
+from shardviz._models.members import is_module, is_torch_module
+from shardviz._planner.blueprints import blueprint, is_description
+from shardviz._planner.layouts import usual_sharder
+from shardviz._sharding.sharders.assignment import Sharder
+from shardviz._sharding.sharders.specs import partition_spec
 from shardviz._views.page import Page
-from shardviz._views.trace_page import trace_page
+from shardviz._views.pages.trace_page import trace_page
+from shardviz._xla.compiling import Request
+from shardviz._xla.tracing import placement_of, trace_call
 
 
 class Trace(Result):
-    """What a compiled program holds, computes and moves, and where its activations lie."""
+    """What a compiled program holds, computes and moves, and how its activations are sharded."""
 
     __module__ = "shardviz"
     _COLUMNS = tuple(each.name for each in dataclasses.fields(Collective))
@@ -42,7 +41,7 @@ class Trace(Result):
 
     @property
     def collectives(self) -> list[Collective]:
-        """In program order, each with `kind`, `axes`, `nbytes`, `module`, `phase` and more."""
+        """The collectives in program order, each with `kind`, `axes`, `nbytes` and more."""
         return list(self._program.collectives)
 
     @property
@@ -154,7 +153,7 @@ def trace(
         may_scale = bool(is_named or mesh._chip) and not mesh._all_layers
         request = replace(request, mesh=mesh.jax_mesh, sharder=sharder, may_scale=may_scale)
     if is_named:
-        from shardviz._trace.prepared_models import trace_named
+        from shardviz._xla.prepared_models import trace_named
 
         program = trace_named(fn_or_model, request)
     else:

@@ -7,9 +7,9 @@ from typing import Any, Self
 from shardviz._api.diff import Diff, diff, side
 from shardviz._api.layout import ON_THE_DEVICES
 from shardviz._api.show import show
-from shardviz._read.leaves import leaves
-from shardviz._read.members import is_module
-from shardviz._read.variables import Rebinding
+from shardviz._inspect.read.leaves import leaves
+from shardviz._inspect.read.variables import Rebinding
+from shardviz._models.members import is_module
 
 _CANT_FOLLOW = (
     "No variable was found that holds this object, so one that replaces it is not seen. Compare "

@@ -1,1 +1,1 @@
-"""Every use of another library's private names, and all that differs between its versions."""
+"""The uses of other libraries' private names that several packages share."""

@@ -10,6 +10,9 @@ from typing import Any
 
 import torch
 
+from shardviz._compat import patches
+from shardviz._compat.patches import LastingPatch
+
 _MODULE_INTERNALS = frozenset({*vars(torch.nn.Module()), "_module_parameters"})  # the last is DDP's
 
 
@@ -210,7 +213,8 @@ def wrap_clipping(norm: Callable[..., Any], scale: Callable[..., Any]) -> None:
     """Wraps the two halves of `clip_grad_norm_`, each of which gets torch's own first."""
     module = torch.nn.utils.clip_grad
     for name, ours in (("_get_total_norm", norm), ("_clip_grads_with_norm_", scale)):
-        setattr(module, name, partial(ours, getattr(module, name)))
+        wrapped = partial(ours, getattr(module, name))
+        patches.apply(LastingPatch.GRADIENT_CLIPPING, module, name, wrapped)
 
 
 def own_step(optimizer: torch.optim.Optimizer, closure: Any) -> Any:

@@ -9,6 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import _pytree
 
+from shardviz._compat import patches
+from shardviz._compat.patches import ScopedPatch
+
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 _DATA = vars(torch._C.TensorBase)["data"]
 
@@ -63,11 +66,8 @@ def trunc_normal_as(kind: type, replacement: Callable[..., None]) -> Iterator[No
         replacement(tensor, mean, std, a, b, generator)
         return tensor
 
-    torch.nn.init._no_grad_trunc_normal_ = choose
-    try:
+    with patches.applied(ScopedPatch.TRUNC_NORMAL, torch.nn.init, "_no_grad_trunc_normal_", choose):
         yield
-    finally:
-        torch.nn.init._no_grad_trunc_normal_ = original
 
 
 def past_subclasses() -> contextlib.AbstractContextManager[object]:

@@ -1,1 +1,1 @@
-"""Records become a page, and a page becomes HTML, text or a figure. No jax, no torch."""
+"""Turns records into pages, and pages into HTML, text or figures."""

@@ -7,8 +7,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from shardviz._records import words
-from shardviz._records.placement import DeviceMesh
+from shardviz._core import words
+from shardviz._core.placement import DeviceMesh
 
 # Light enough for dark labels, so that one set of colours serves both themes.
 PALETTE = (
@@ -22,7 +22,7 @@ _MAX_STRIPES = 4
 
 
 def heat_color(share: float) -> str:
-    """From pale at 0 to hot at 1."""
+    """A colour from pale at 0 to hot at 1."""
     position = min(max(share, 0), 1) * (len(_HEAT_RAMP) - 1)
     step = min(int(position), len(_HEAT_RAMP) - 2)
     pairs = zip(_HEAT_RAMP[step], _HEAT_RAMP[step + 1], strict=True)

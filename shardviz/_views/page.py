@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from shardviz._records.placement import DeviceMesh
+from shardviz._core.placement import DeviceMesh
 
 Style = Literal["", "strong", "muted", "code", "axis", "warning", "note", "good"]
 
@@ -38,7 +38,7 @@ class Cell(NamedTuple):
     caption: str = ""
     tooltip: str = ""
     slots: str = ""
-    """Its devices, in the notation of `Legend.slots`."""
+    """The cell's devices, in the notation of `Legend.slots`."""
     accent: str = ""
     """The device's own colour, where the fill shows bytes."""
     hollow: bool = False
@@ -55,9 +55,9 @@ class Finder(NamedTuple):
     """What the script needs to work out any device's range, where tiles are left out."""
 
     mesh: int
-    """Its position in the table's meshes."""
+    """The position of its mesh among the table's."""
     dims: tuple[tuple[int, ...], ...]
-    """For each dimension, the positions of the mesh axes that split it."""
+    """For each dimension, the positions of the mesh axes that shard it."""
     shape: tuple[int, ...]
     cuts: tuple[tuple[int, ...], ...]
 

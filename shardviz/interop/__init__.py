@@ -1,7 +1,7 @@
 """Views, calls and transforms between torch and JAX, under the names of `torchax.interop`."""
 
-from shardviz._runtime.autograd import j2t_autograd
-from shardviz._runtime.crossing import (
+from shardviz._torch.runtime.autograd import j2t_autograd
+from shardviz._torch.runtime.crossing import (
     call_jax,
     call_torch,
     jax_view,
@@ -9,9 +9,9 @@ from shardviz._runtime.crossing import (
     torch_view,
     torch_view_elem,
 )
-from shardviz._runtime.modules.jittable import JittableModule, compile_nn_module
-from shardviz._runtime.modules.state import extract_all_buffers, set_all_buffers
-from shardviz._runtime.transforms import (
+from shardviz._torch.runtime.modules.jittable import JittableModule, compile_nn_module
+from shardviz._torch.runtime.modules.module_state import extract_all_buffers, set_all_buffers
+from shardviz._torch.runtime.transforms import (
     fori_loop,
     gradient_checkpoint,
     jax_jit,

@@ -1,1 +1,0 @@
-"""Analyses from records to records. No jax, no torch."""

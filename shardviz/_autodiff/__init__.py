@@ -1,1 +1,0 @@
-"""Derivatives that stay split, and where the results of JAX's own transforms lie."""

@@ -1,1 +1,0 @@
-"""The interactive explorer, on stock ipywidgets."""

@@ -1,0 +1,1 @@
+"""Turns models, trees, DTensors and live arrays into records. It never reads their data."""

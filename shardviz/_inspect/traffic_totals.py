@@ -1,0 +1,51 @@
+"""Totals of collectives, and their times."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from shardviz._core.hardware import Chip
+from shardviz._core.network import Network
+from shardviz._core.program import Collective, Program
+
+
+def with_estimates(program: Program, chip: Chip) -> Program:
+    shape = program.slice_shape if chip == program.compiled_for else ()
+    network = Network(chip, program.mesh.sizes if program.mesh else {}, shape)
+
+    def estimate(c: Collective) -> float | None:
+        return network.seconds(c.kind, c.nbytes, c.axes, c.group_size) if c.axes else None
+
+    seconds = {id(collective): estimate(collective) for collective in program.collectives}
+    chains: dict[str, list[Collective]] = {}
+    for gather in program.gathers:
+        chains.setdefault(gather.chain, []).append(gather.collective)
+    # Gathers over one axis after another can use all those axes' links at once.
+    for chain in chains.values():
+        axes = sum((step.axes for step in chain), ())
+        if len(chain) > 1 and len(set(axes)) == len(axes) and all(step.axes for step in chain):
+            devices = math.prod(step.group_size for step in chain)
+            together = estimate(replace(chain[-1], axes=axes, group_size=devices)) or 0
+            nbytes = max(1, sum(step.nbytes for step in chain))
+            seconds |= {id(step): together * step.nbytes / nbytes for step in chain}
+    timed = tuple(replace(c, seconds=seconds[id(c)]) for c in program.collectives)
+    return replace(program, collectives=timed, chip=chip)
+
+
+@dataclass
+class Total:
+    runs: int = 0
+    nbytes: int = 0
+    seconds: float = 0
+
+
+def totals(collectives: Iterable[Collective]) -> dict[tuple[str, tuple[str, ...]], Total]:
+    """By kind and axes, the most bytes first."""
+    found: dict[tuple[str, tuple[str, ...]], Total] = {}
+    for collective in collectives:
+        total = found.setdefault((collective.kind, collective.axes), Total())
+        runs = 1 if collective.count is None else collective.count
+        total.runs += runs
+        total.nbytes += collective.total_nbytes
+        total.seconds += runs * (collective.seconds or 0)
+    return dict(sorted(found.items(), key=lambda item: -item[1].nbytes))

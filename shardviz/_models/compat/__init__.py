@@ -1,0 +1,1 @@
+"""This package's uses of other libraries' private names."""

@@ -1,1 +1,0 @@
-"""Devices and meshes, and moving or loading arrays onto them."""

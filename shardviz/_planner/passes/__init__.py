@@ -1,0 +1,1 @@
+"""Follows a model's forward pass on shapes, to learn what one example costs."""

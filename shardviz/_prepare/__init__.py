@@ -1,1 +1,0 @@
-"""Lets a plain PyTorch script train, generate and save on a mesh."""

@@ -1,1 +1,0 @@
-"""Turns objects and HLO into records. It only looks, and only at metadata."""

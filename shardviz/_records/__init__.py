@@ -1,1 +1,0 @@
-"""Plain records of where tensors lie. No jax, no torch."""

@@ -1,1 +1,0 @@
-"""Torch modules whose tensors are arguments of a JAX program."""

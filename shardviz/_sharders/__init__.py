@@ -1,1 +1,0 @@
-"""Which spec each tensor gets. Nothing here moves an array."""

@@ -1,0 +1,1 @@
+"""Makes meshes, and moves, loads or initialises arrays in their shards."""

@@ -1,0 +1,1 @@
+"""Decides which spec each tensor gets."""

@@ -1,0 +1,1 @@
+"""Runs torch on JAX, through torchax."""

@@ -1,0 +1,1 @@
+"""`mesh.prepare`: a compiled forward pass and optimizer step for an unchanged torch script."""

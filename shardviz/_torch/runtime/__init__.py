@@ -1,0 +1,1 @@
+"""The environment in which torch code runs on JAX, and the transforms of `interop`."""

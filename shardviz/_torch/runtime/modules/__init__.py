@@ -1,0 +1,1 @@
+"""Compiled torch modules, and their state as flat dicts."""

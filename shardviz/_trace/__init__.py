@@ -1,1 +1,0 @@
-"""Compiles a function or a model, to see what the compiler makes of it."""

@@ -1,0 +1,1 @@
+"""The renderers. They know nothing but a page."""

@@ -1,0 +1,287 @@
+"""Renders a page as self-contained HTML.
+
+Structure is tables and details, and tile colours are inline, because that is what survives where
+scripts and style sheets are stripped.
+"""
+
+import html
+import json
+import re
+from collections.abc import Sequence
+from functools import cache
+from importlib import resources
+
+from shardviz._core import words
+from shardviz._core.words import printable
+from shardviz._views.legend import INK
+from shardviz._views.page import (
+    Bar,
+    Beside,
+    Block,
+    Cell,
+    Column,
+    Finder,
+    Grid,
+    Group,
+    Line,
+    Notice,
+    Page,
+    Panel,
+    Row,
+    Span,
+    Stack,
+    Table,
+    Timeline,
+    Verdict,
+)
+
+_LONG_NAME = 12
+_NARROW_BAR = 120
+_TAGS = {"strong": "b", "code": "code", "axis": "small", "warning": "mark"}
+
+
+@cache
+def asset(name: str) -> str:
+    text = (resources.files(__package__) / name).read_text(encoding="utf-8")
+    without_comments = re.sub(r"/\*.*?\*/|^\s*//[^\n]*", "", text, flags=re.DOTALL | re.MULTILINE)
+    return re.sub(r"\n\s+", "\n", without_comments).strip()
+
+
+def script() -> str:
+    return f"<script>{asset('view.js')}</script>"
+
+
+def fragment(page: Page) -> str:
+    summary = " · ".join(f"<span>{escape(part)}</span>" for part in page.summary)
+    return (
+        # An untrusted notebook strips the data attribute, as it does the controls' own.
+        f'<div class="shardviz" data-trusted>'
+        f"<style>{asset('view.css')}</style>"
+        f'<div class="sv-header"><b>{escape(page.title)}</b> {summary}</div>\n'
+        f"{_blocks(page.blocks)}{script()}</div>"
+    )
+
+
+def rows(blocks: Sequence[Block]) -> str:
+    """Blocks, one a line, for a widget that stands beside a view and shares its style sheet."""
+    return f'<div class="shardviz sv-bare">{_blocks(tuple(blocks))}</div>'
+
+
+def columns(blocks: Sequence[Block]) -> str:
+    """Renders blocks side by side, for one row of the explorer's ranking."""
+    cells = "".join(f"<div>{_block(block)}</div>" for block in blocks)
+    return f'<div class="shardviz sv-bare"><div class="sv-columns">{cells}</div></div>'
+
+
+def document(page: Page) -> str:
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width">'
+        '<meta name="color-scheme" content="light dark"><link rel="icon" href="data:,">'
+        f"<title>{escape(page.title)}</title></head>\n"
+        f'<body style="margin:20px">{fragment(page)}</body></html>\n'
+    )
+
+
+def escape(text: str) -> str:
+    escaped = html.escape(printable(text))
+    # JupyterLab typesets what lies between two dollar signs or \( \), unless markup parts them.
+    return re.sub(r"[$\\]", r"<span>\g<0></span>", escaped)
+
+
+def _attribute(name: str, value: str) -> str:
+    return f' {name}="{html.escape(printable(value))}"' if value else ""
+
+
+def _blocks(blocks: tuple[Block, ...]) -> str:
+    return "".join(f"<div>{body}</div>\n" for block in blocks if (body := _block(block)))
+
+
+def _block(block: Block) -> str:
+    match block:
+        case Line():
+            return _line(block)
+        case Grid():
+            return _grid(block)
+        case Bar():
+            return _bar(block)
+        case Timeline():
+            return _chart(block)
+        case Notice():
+            return _notice(block)
+        case Verdict():
+            return _verdict(block)
+        case Stack():
+            return f'<div class="sv-stack">{_blocks(block.blocks)}</div>' if block.blocks else ""
+        case Beside():
+            classes = "sv-beside" + (" sv-legend" if block.is_legend else "")
+            return f'<div class="{classes}">{_blocks(block.blocks)}</div>'
+        case Table():
+            return _table(block)
+
+
+def _line(line: Line) -> str:
+    parts: list[str] = []
+    for span in line.spans:
+        if span.style == "axis" and parts:  # an axis stays on the line of its dimension
+            parts[-1] = f'<span class="sv-dim">{parts[-1]} {_span(span)}</span>'
+        else:
+            parts.append(_span(span))
+    return " ".join(parts)
+
+
+def _span(span: Span) -> str:
+    text = escape(span.text)
+    if not span.style:
+        return f"<span>{text}</span>"
+    if span.style == "code" and len(span.text) > _LONG_NAME:
+        text = re.sub(r"[.}]", r"\g<0><wbr>", text)
+    tag = _TAGS.get(span.style, "span")
+    return f'<{tag} class="sv-{span.style}">{text}</{tag}>'
+
+
+def _notice(notice: Notice) -> str:
+    body = f"<b>{escape(notice.headline)}</b> {escape(notice.detail)}"
+    if notice.code:
+        body += f' <small class="sv-muted">{notice.severity}: {notice.code}</small>'
+    if notice.fix:
+        body += '<br><span class="sv-muted">Fix</span> '
+        body += f'<code class="sv-fix">{escape(notice.fix)}</code>'
+    return f'<div class="sv-notice sv-is-{notice.severity}">{body}</div>'
+
+
+def _verdict(verdict: Verdict) -> str:
+    figures = "".join(
+        f"<div><b>{escape(figure)}</b> <small>{escape(meaning)}</small></div>"
+        for figure, meaning in verdict.figures
+    )
+    tone = "good" if verdict.is_good else "bad"
+    remark = f"<div>{escape(verdict.remark)}</div>"
+    return f'<div class="sv-verdict sv-is-{tone}">{figures}{remark}</div>'
+
+
+def _bar(bar: Bar) -> str:
+    parts = "".join(
+        f'<i style="width:{100 * share:.1f}%;background-color:{color}"></i>'
+        for share, color in bar.parts
+    )
+    parts += f'<u style="left:{100 * bar.limit:.1f}%"></u>' if bar.limit else ""
+    track = f'<span style="width:{bar.width}px">{parts}</span>'
+    classes = "sv-bar" + (" sv-wide" if bar.width > _NARROW_BAR else "")
+    return f'<span class="{classes}">{track}{escape(bar.text)}</span>'
+
+
+def _chart(chart: Timeline) -> str:
+    columns = "".join(
+        f'<i style="height:{100 * share:.0f}%;background-color:{color}"></i>'
+        for share, color in chart.columns
+    )
+    columns += f'<u style="bottom:{100 * chart.limit:.1f}%"></u>' if chart.limit else ""
+    top = f'<small class="sv-muted">{escape(chart.top)}</small>'
+    return f'<div class="sv-chart"><span>{columns}</span>{top}</div>{_block(chart.legend)}'
+
+
+def _grid(grid: Grid) -> str:
+    def label(role: str, text: str) -> str:
+        return f'<div class="sv-{role}">{escape(text)}</div>' if text else ""
+
+    panels = "".join(_panel(panel, grid) for panel in grid.panels)
+    heat = _attribute("style", grid.heat and f"--sv-heat:{grid.heat}")
+    return (
+        f'<div class="sv-grid sv-{grid.size}"{heat}>{label("across", grid.across)}'
+        f'{label("down", grid.down)}<div class="sv-panels">{panels}</div>'
+        f"{label('footnote', grid.footnote)}{_finder(grid.finder)}</div>"
+    )
+
+
+def _finder(finder: Finder | None) -> str:
+    """The script fills it in when its row is opened."""
+    return f'<div class="sv-finder"{_json("data-finder", finder)}></div>' if finder else ""
+
+
+def _json(attribute: str, value: object) -> str:
+    return _attribute(attribute, json.dumps(value, separators=(",", ":")))
+
+
+def _panel(panel: Panel, grid: Grid) -> str:
+    caption = f"<caption>{escape(panel.caption)}</caption>" if panel.caption else ""
+    is_map = grid.size in ("cards", "dots")
+    rows = "".join(
+        "<tr>"
+        # Tab reaches every card, but only the first of many dots; arrow keys reach the rest.
+        + "".join(
+            _cell(cell, is_map and (grid.size == "cards" or i == j == 0))
+            for j, cell in enumerate(row)
+        )
+        + "</tr>"
+        for i, row in enumerate(panel.rows)
+    )
+    return f'<table>{caption}<tbody style="color:{INK}">{rows}</tbody></table>'
+
+
+def _cell(cell: Cell, focusable: bool) -> str:
+    style = f"background-color:{cell.colors[0]}" if cell.colors else "color:#888"
+    if len(cell.colors) > 1:
+        stops = ",".join(f"{color} 0 {7 * i}px" for i, color in enumerate(cell.colors, 1))
+        style += f";background-image:repeating-linear-gradient(135deg,{stops})"
+    if cell.accent:
+        style += f";border-top:5px solid {cell.accent}"
+    body = escape(cell.label)
+    if cell.caption:
+        body = "<br>".join([f"<b>{body}</b>", *map(escape, cell.caption.splitlines())])
+    return (
+        f'<td style="{style}"{_attribute("class", "sv-hollow" if cell.hollow else "")}'
+        f"{_attribute('data-devices', cell.slots)}{_attribute('title', cell.tooltip)}"
+        f"{_attribute('tabindex', '0' if focusable else '')}>{body}</td>"
+    )
+
+
+def _table(table: Table) -> str:
+    head = "".join(f"<th{_align(c)}>{escape(c.title)}</th>" for c in table.columns)
+    meshes = [(list(mesh.sizes.values()), words.runs(mesh.ids)) for mesh in table.meshes]
+    classes = "sv-table" + (" sv-compact" if table.compact else "")
+    parts = [
+        f'<table class="{classes}"{_json("data-meshes", meshes)}><thead><tr>{head}</tr></thead>\n'
+    ]
+    for group in table.groups:
+        if group.heading:
+            expanded = str(not group.collapsed).lower()
+            parts.append(
+                f'<tbody class="sv-heading"><tr><th colspan="{len(table.columns)}">'
+                f'<span role="button" tabindex="0" aria-expanded="{expanded}">'
+                f"{_block(group.heading)}</span></th></tr></tbody>\n"
+            )
+        parts += [_row(row, table, group) for row in group.rows]
+    controls = asset("controls.html") if table.controls else ""
+    return f'{controls}<div class="sv-scroll">{"".join(parts)}</table></div>'
+
+
+def _align(column: Column) -> str:
+    return ' class="sv-number"' if column.numeric else ""
+
+
+def _row(row: Row, table: Table, group: Group) -> str:
+    bodies = [_block(cell) for cell in row.cells]
+    if row.prefix:
+        bodies[0] = f'<code class="sv-prefix">{escape(row.prefix)}</code>{bodies[0]}'
+    cells = "".join(
+        f"<td{_align(column)}>{body}</td>"
+        for column, body in zip(table.columns, bodies, strict=True)
+    )
+    detail = ""
+    if row.detail:
+        detail = (
+            f'<tr class="sv-detail"><td colspan="{len(table.columns)}">'
+            f"<details{' open' * row.open}><summary>shards</summary>{_block(row.detail)}</details>"
+            "</td></tr>"
+        )
+    classes = (
+        "sv-row" + (" sv-nested" if group.heading else "") + (" sv-flagged" if row.flagged else "")
+    )
+    if group.collapsed:
+        classes += " sv-collapsed"
+    names = _json("data-names", row.names)
+    return (
+        f'<tbody class="{classes}" data-weight="{row.weight}"{names}>'
+        f"<tr>{cells}</tr>{detail}</tbody>\n"
+    )

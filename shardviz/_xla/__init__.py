@@ -1,0 +1,1 @@
+"""Compiles a call without running it, and reads what the compiler made of it."""

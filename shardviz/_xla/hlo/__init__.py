@@ -1,0 +1,1 @@
+"""Reads collectives, buffers and FLOPs from XLA's text."""
