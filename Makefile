@@ -6,23 +6,20 @@ STACKS ?= .venv-stacks
 STACK_PYTHON ?= python3.13
 PYTEST := -m pytest --nbval-current-env -n 2 --dist loadscope --no-loadscope-reorder
 
-.PHONY: lab test test-quick test-sweeps test-integration test-tpu tpu-dumps tpu-memory durations lint bench notebooks pictures architectures ops test-stacks
+.PHONY: lab test test-slow test-sweeps test-tpu tpu-dumps tpu-memory durations lint bench notebooks pictures architectures ops test-stacks
 
 lab: $(VENV)/.installed
 	$(BIN)/jupyter trust notebooks/*.ipynb
 	$(BIN)/jupyter lab notebooks/00_quickstart.ipynb --ServerApp.root_dir=. $(LAB_FLAGS)
 
 test: $(VENV)/.installed
-	$(BIN)/python $(PYTEST) --nbval
+	$(BIN)/python $(PYTEST) --nbval -m "not (slow or integration or sweep or tpu)"
 
-test-quick: $(VENV)/.installed
-	$(BIN)/python $(PYTEST) -m "not slow and not sweep and not integration and not tpu"
+test-slow: $(VENV)/.installed
+	$(BIN)/python $(PYTEST) -m "(slow or integration) and not (sweep or tpu)"
 
 test-sweeps: $(VENV)/.installed
-	$(BIN)/python -m pytest -n 2 -m sweep
-
-test-integration: $(VENV)/.installed
-	$(BIN)/python -m pytest -m integration
+	$(BIN)/python $(PYTEST) -m sweep
 
 test-tpu: $(VENV)/.installed
 	tools/tpu-compiler $(BIN)/python -m pytest -m tpu
@@ -34,7 +31,7 @@ tpu-memory: $(VENV)/.installed
 	PYTHONPATH=tests tools/tpu-compiler $(BIN)/python tools/measure_memory.py
 
 durations: $(VENV)/.installed
-	$(BIN)/python $(PYTEST) --nbval --record-durations
+	$(BIN)/python $(PYTEST) --nbval --record-durations -m "not (sweep or tpu)"
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check

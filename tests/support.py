@@ -24,8 +24,13 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def sweep(*values):
-    """A case that only `make test-sweeps` runs."""
+    """A case of a long list that is left out of CI's sample. `make test-sweeps` runs it."""
     return pytest.param(*values, marks=pytest.mark.sweep)
+
+
+def sampled(cases, every):
+    """CI runs one in so many of these cases, and the others are sweeps."""
+    return [sweep(case) if number % every else case for number, case in enumerate(cases)]
 
 
 def pairs(firsts, seconds):

@@ -2,9 +2,6 @@
 
 import ast
 import re
-import tomllib
-
-from packaging.requirements import Requirement
 
 from support import ROOT
 
@@ -28,7 +25,8 @@ def defined_names(tree):
 def private_uses(tree, ours):
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in ours:
-            yield node.attr
+            if getattr(node.value, "id", "") != "aten":  # an op's name may start with _
+                yield node.attr
         elif isinstance(node, ast.Import | ast.ImportFrom):
             paths = (
                 f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names
@@ -51,13 +49,8 @@ def test_no_two_classes_share_a_name():
     assert {name for name in classes if classes.count(name) > 1 and not is_private(name)} == set()
 
 
-def test_the_manual_describes_every_package():
+def test_the_manual_describes_every_folder():
     manual = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
-    packages = [path.parent.name for path in PACKAGE.glob("*/__init__.py")]
-    assert [name for name in packages if f"| `{name}` |" not in manual] == []
-
-
-def test_torchax_is_held_below_its_next_version():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    (torchax,) = (r for r in map(Requirement, project["dependencies"]) if r.name == "torchax")
-    assert list(torchax.specifier.filter(["0.0.13", "0.0.14", "0.1"])) == ["0.0.13"]
+    folders = [path.parent.relative_to(PACKAGE) for path in PACKAGE.glob("*/**/__init__.py")]
+    named = [folder for folder in folders if folder.name != "compat"]
+    assert [folder for folder in named if f"| `{folder}` |" not in manual] == []

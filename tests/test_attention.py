@@ -18,7 +18,7 @@ from shardviz import interop
 from shardviz._torch.compat.jax_precision import x64
 from shardviz._torch.ops import activation_axes, attention
 from shardviz._torch.ops.activation_axes import ActivationAxes
-from support import jax_mesh, pairs, run_python, sweep
+from support import jax_mesh, pairs, run_python
 from test_runtime_faults import LENGTH, PATTERNS, dense
 
 OPTIONS = {"dropout": 0, "is_causal": True, "scale": None, "is_grouped": False}
@@ -86,7 +86,7 @@ def test_the_kernel_still_needs_32_bit_mode(monkeypatch):
         lowered_for_tpu(jax.grad(flash_loss("sliding")), q, q, q)
 
 
-@pytest.mark.parametrize("name", [n if n == "packed" else sweep(n) for n in PATTERNS])
+@pytest.mark.parametrize("name", PATTERNS)
 def test_the_kernels_values_in_64_bit_mode(name):
     torch.manual_seed(0)
     tensors = [torch.randn(2, 2, LENGTH, 16).requires_grad_() for _ in range(3)]
@@ -127,7 +127,7 @@ class Attend(nn.Module):
 
 @pytest.mark.filterwarnings("ignore:Lower right causal bias")
 @pytest.mark.parametrize("make", [causal_lower_right, causal_upper_left])
-@pytest.mark.parametrize(("queries", "keys"), [(3, 5), (5, 3), sweep(4, 4), sweep(300, 310)])
+@pytest.mark.parametrize(("queries", "keys"), [(3, 5), (5, 3), (4, 4), (300, 310)])
 def test_torchs_causal_masks(prepare, make, queries, keys):
     torch.manual_seed(0)
     model, q, k = Attend(make), torch.randn(2, 2, queries, 8), torch.randn(2, 2, keys, 8)
@@ -183,7 +183,6 @@ def test_a_causal_mask_still_doesnt_hold_its_values():
     assert causal_lower_right(3, 5).shape != (3, 5)
 
 
-@pytest.mark.sweep
 def test_causal_masks_may_be_imported_last():
     code = """
         import shardviz as sv, sys

@@ -16,7 +16,7 @@ import shardviz as sv
 from shardviz import interop
 from shardviz._sharding.torch_conversion import to_host
 from shardviz._torch.compat.jax_precision import x64
-from support import pairs, sweep
+from support import pairs
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -135,7 +135,7 @@ def test_an_op_gives_the_cpus_dtype_and_values(op, dtypes):
     assert_close(found, expected.int() if op == "integers" else expected)
 
 
-@pytest.mark.parametrize("mode", [x64, sweep(contextlib.nullcontext)])
+@pytest.mark.parametrize("mode", [x64, contextlib.nullcontext])
 def test_traced_ops_give_the_cpus_dtypes(mode):
     def dtypes(*inputs):
         results = {name: op(*(x.to(BF16) for x in inputs)) for name, op in OPS.items()}
@@ -161,7 +161,7 @@ def test_a_prepared_module_and_its_gradients(name, prepare):
         assert_close(found, expected)
 
 
-@pytest.mark.parametrize("op", ["tensordot", "solve", "reflect", sweep("@"), sweep("mse_loss")])
+@pytest.mark.parametrize("op", ["tensordot", "solve", "reflect", "@", "mse_loss"])
 def test_an_op_on_a_prepared_models_result(op, prepare):
     torch.manual_seed(0)
     model, (a, b), outcomes = nn.Linear(4, 4), matrices(F32, F32), []

@@ -192,7 +192,6 @@ def test_shardings_like_needs_sharded_parameters():
         sv.shardings_like({}, {"w": np.ones(2)})
 
 
-@pytest.mark.sweep
 def test_fsdp_llama_keeps_every_gradient_and_moment():
     model = sv.Mesh.fsdp_mesh().shard_model(llama())
     params = interop.jax_view(dict(model.named_parameters()))
@@ -222,7 +221,6 @@ class WithDropout(nnx.Module):
         return self.dropout(self.linear(x))
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("jit", [nnx.jit, lambda f: f])
 def test_our_grad_takes_an_nnx_model_with_dropout(jit):
     def loss(model):

@@ -108,7 +108,6 @@ def large_layout():
     )
 
 
-@pytest.mark.sweep
 def test_untrusted_notebook_is_readable(jupyterlab, browser):
     output = nbformat.v4.new_output("display_data", {"text/html": large_layout().to_html()})
     tab = jupyterlab.open(browser, [nbformat.v4.new_code_cell("", outputs=[output])])
@@ -183,7 +182,6 @@ def test_the_script_lights_exactly_the_devices_of_a_tile(page, ids):
     assert [title.partition(":")[0] for title in lit] == [f"device {n}" for n in sorted(ids)]
 
 
-@pytest.mark.sweep
 def test_arrow_keys_stay_in_the_view_and_shortcuts_reach_the_notebook(jupyterlab, browser):
     tab = jupyterlab.open(browser, [TREE + "sv.show(tree)", "1"], height=2000)
     tab.run_all()
@@ -205,7 +203,6 @@ def test_arrow_keys_stay_in_the_view_and_shortcuts_reach_the_notebook(jupyterlab
     assert tab.errors == []
 
 
-@pytest.mark.sweep
 def test_an_untrusted_view_beside_a_trusted_one_has_no_dead_controls(jupyterlab, browser):
     output = nbformat.v4.new_output("display_data", {"text/html": large_layout().to_html()})
     cells = [nbformat.v4.new_code_cell("", outputs=[output])]
@@ -247,7 +244,6 @@ def test_any_devices_range_can_be_asked_for(page):
         expect(row.locator("output")).to_contain_text("no such device")
 
 
-@pytest.mark.sweep
 def test_captions_are_readable_in_the_dark(jupyterlab, browser):
     tab = jupyterlab.open(browser, [TREE + "sv.show(mesh.shard_model(np.ones((4, 8, 8))))"])
     tab.run_all()

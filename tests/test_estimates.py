@@ -30,7 +30,6 @@ def test_speed_is_as_published(run):
     assert run.estimated_rate() == pytest.approx(run.tokens_per_chip, rel=tolerance)
 
 
-@pytest.mark.sweep
 def test_the_manuals_table_is_current():
     from estimate_table import table
 

@@ -15,12 +15,11 @@ import shardviz as sv
 from architectures import model_types, outcome, tiny_model
 from shardviz import interop
 from shardviz._compat import jax_internals
-from support import ROOT, jax_mesh, llama, sweep
+from support import ROOT, jax_mesh, llama
 
 FAMILIES = ["deepseek_v3", "phi3", "mamba"]
 
 
-@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_a_model_of_each_family_gives_torchs_logits(model_type):
@@ -40,13 +39,13 @@ def test_the_table_of_architectures_has_no_wrong_result_and_names_real_types():
     ("model_type", "sizes", "uses"),
     [
         ("mixtral", {"d": 2, "e": 2, "t": 2}, {"fsdp": "d", "expert": "e", "tensor": "t"}),
-        sweep("gpt_oss", {"e": 2, "t": 4}, {"expert": "e", "tensor": "t"}),
-        sweep("mixtral", {"d": 8}, {"fsdp": "d"}),
-        sweep("mixtral", {"d": 4}, {"fsdp": "d", "expert": "d"}),
-        sweep("mixtral", {"t": 8}, {"tensor": "t"}),
-        sweep("mixtral", {"e": 4, "t": 2}, {"expert": "t", "tensor": "t"}),
-        sweep("ergo", {"d": 2, "e": 2, "t": 2}, {"expert": "e", "tensor": "t"}),
-        sweep("qwen3_moe", {"d": 2, "e": 4}, {"expert": "e"}),
+        ("gpt_oss", {"e": 2, "t": 4}, {"expert": "e", "tensor": "t"}),
+        ("mixtral", {"d": 8}, {"fsdp": "d"}),
+        ("mixtral", {"d": 4}, {"fsdp": "d", "expert": "d"}),
+        ("mixtral", {"t": 8}, {"tensor": "t"}),
+        ("mixtral", {"e": 4, "t": 2}, {"expert": "t", "tensor": "t"}),
+        ("ergo", {"d": 2, "e": 2, "t": 2}, {"expert": "e", "tensor": "t"}),
+        ("qwen3_moe", {"d": 2, "e": 4}, {"expert": "e"}),
     ],
 )
 def test_experts_give_torchs_gradients(model_type, sizes, uses):
@@ -85,7 +84,6 @@ def test_the_gate_finds_its_other_half_on_any_number_of_devices(width):
     np.testing.assert_allclose(interop.JittableModule(module)(*args).jax(), expected, atol=1e-5)
 
 
-@pytest.mark.sweep
 def test_experts_run_and_train_without_being_compiled():
     module, args = experts()
     expected = copy.deepcopy(module)

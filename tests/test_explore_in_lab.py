@@ -1,13 +1,11 @@
 """Drives the explorer in a real JupyterLab."""
 
 import nbformat
-import pytest
 from playwright.sync_api import expect
 
 SOON = {"timeout": 60_000}
 
 
-@pytest.mark.sweep
 def test_choosing_a_mesh_and_opening_the_notebook_without_a_kernel(jupyterlab, browser):
     cell = 'import shardviz as sv\nsv.explore("llama-3.1-70b", "data=32, model=8", chip="v5e")'
     tab = jupyterlab.open(browser, [cell], height=2400)
@@ -52,7 +50,6 @@ def test_choosing_a_mesh_and_opening_the_notebook_without_a_kernel(jupyterlab, b
     expect(reopened.get_by_text("Error displaying widget")).to_be_hidden()
 
 
-@pytest.mark.sweep
 def test_filters_outlast_a_redraw(jupyterlab, browser):
     cell = 'import shardviz as sv\nsv.explore("llama-3.1-70b", chip="v5e", optimizer="adam")'
     tab = jupyterlab.open(browser, [cell], height=3000)

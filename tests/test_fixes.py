@@ -252,7 +252,6 @@ def test_a_weight_that_ignores_its_annotation_moves():
     st.sampled_from(["v5e", "4GiB"]),
     st.booleans(),
 )
-@pytest.mark.sweep
 def test_the_fix_for_a_plan_that_doesnt_fit_fits(model, sizes, optimizer, chip, whole):
     sharder = (lambda *_: P()) if whole else None
     plan = sv.plan(model, sizes, sharder, optimizer=optimizer, chip=chip)

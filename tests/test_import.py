@@ -30,7 +30,6 @@ def test_import_is_light_and_jax_only_use_never_loads_torch(tmp_path):
     assert (printed[0], printed[-1]) == ("[]", "False")
 
 
-@pytest.mark.sweep
 def test_torchax_imports_without_starting_a_backend_or_patching_torch():
     printed = run_python("""
         import shardviz, torch
@@ -77,7 +76,6 @@ def test_a_gpu_stays_torchs_accelerator():
     assert printed.splitlines()[-1] == "True privateuseone:0"
 
 
-@pytest.mark.sweep
 def test_naming_the_backend_still_displaces_the_gpu():
     """When it doesn't, or autograd stops asking for the accelerator, torchax_device.py can go."""
     printed = run_python("""

@@ -175,7 +175,6 @@ def test_transformers_model_matches_cpu_torch(name):
     assert_like_cpu_torch(build, make(build))
 
 
-@pytest.mark.sweep
 def test_model_made_inside_the_environment_runs(env):
     model = make(lambda: transformers.LlamaForCausalLM(llama_config()).eval())
     assert env.enabled
@@ -240,7 +239,6 @@ def formulas(x, y):
     return {f"f{i}": tensor.float() for i, tensor in enumerate(made)}
 
 
-@pytest.mark.sweep
 def test_every_device_op_gives_cpu_torchs_values(all_on_devices, monkeypatch):
     used = set()
     for table in (lowering.ELEMENTWISE, lowering.POSITIONAL):

@@ -45,7 +45,6 @@ def assert_same_values(made, expected):
             assert (ours == theirs).all()
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("kind", CONSTRUCTORS)
 def test_values_ties_and_layouts_are_those_of_building_and_then_sharding(mesh, kind):
     build, args, kwargs = CONSTRUCTORS[kind]()
@@ -58,7 +57,6 @@ def test_values_ties_and_layouts_are_those_of_building_and_then_sharding(mesh, k
     assert sv.layout(made).max_device_nbytes < sv.layout(made).nbytes / 2
 
 
-@pytest.mark.sweep
 def test_a_generator_advances_and_can_be_used_afterwards(mesh):
     rngs, expected = nnx.Rngs(0), nnx.Rngs(0)
     for _ in range(2):
@@ -80,7 +78,6 @@ def test_annotations_come_before_the_meshs_sharder(explicit):
     assert sv.layout(model)["bias"].shard_shape == (8,)
 
 
-@pytest.mark.sweep
 def test_torch_is_not_needed():
     printed = run_python("""
         import sys, jax, shardviz as sv

@@ -1,4 +1,4 @@
-"""Binder's environment, an exported notebook and Firefox: `make test-integration`.
+"""Fresh installs, Binder's environment, an exported notebook and Firefox.
 
 They need micromamba, Chromium, Firefox and the package registries. A missing program is a failure.
 """
@@ -19,15 +19,13 @@ from playwright.sync_api import expect
 
 import shardviz as sv
 from lab import Tab
-from support import planned
+from support import planned, sampled, sweep
 
 pytestmark = pytest.mark.integration
 
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 PATIENCE_SECONDS = 60
-
-each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
 def program(*names):
@@ -58,7 +56,7 @@ def install(folder, python, *requirements):
     return folder / "bin/python"
 
 
-@pytest.mark.parametrize("python", ["3.11", "3.12", "3.13"])
+@pytest.mark.parametrize("python", ["3.11", sweep("3.12"), sweep("3.13")])
 def test_the_readmes_install_works(python, tmp_path):
     code = """
 import shardviz as sv, torch
@@ -116,7 +114,7 @@ def test_binder_has_shardviz_and_keeps_its_cpu_torch(binder):
     assert "jupyterlab-manager" in binder("jupyter", "labextension", "list")
 
 
-@each_notebook
+@pytest.mark.parametrize("path", sampled(NOTEBOOKS, every=9), ids=lambda path: path.stem)
 def test_binder_trusts_and_runs_the_notebook(binder, path, tmp_path):
     name = f"notebooks/{path.name}"
     assert "already signed" in binder("jupyter", "trust", name)
@@ -132,7 +130,7 @@ def exported(path, folder, browser):
     return tab.page
 
 
-@each_notebook
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_an_export_shows_every_view_and_picture(browser, path, tmp_path):
     notebook, page = nbformat.read(path, as_version=4), exported(path, tmp_path, browser)
     expect(page.locator(".jp-OutputArea-output > .shardviz:visible")).to_have_count(

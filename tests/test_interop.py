@@ -66,7 +66,6 @@ def test_every_torchax_name_is_offered_with_its_arguments():
         assert list(ours.parameters) == list(inspect.signature(function).parameters), name
 
 
-@pytest.mark.sweep
 def test_transformers_is_not_imported():
     code = """
         import sys, torch
@@ -148,7 +147,6 @@ RANDOM = {
 }
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("jitted", [False, True])
 @pytest.mark.parametrize("name", RANDOM)
 def test_random_ops_are_fresh_and_follow_the_seed(name, jitted):

@@ -28,7 +28,6 @@ def compile_and_count(function, *args):
     return compiled, Counter(re.findall(COLLECTIVE, compiled.as_text()))
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_a_megatron_layer_costs_two_all_reduces(attention, padded):

@@ -250,7 +250,6 @@ def test_a_deep_copy_runs_on_its_own_weights(wrap, truth):
     assert_close(original(X), truth(X))
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("returned", [True, False])
 def test_a_cache_serves_the_next_token(returned):
     expected = llama(num_hidden_layers=1)(IDS)
@@ -264,7 +263,6 @@ def test_a_cache_serves_the_next_token(returned):
     assert cache.get_seq_length() == 6
 
 
-@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:Explicitly requested dtype")  # torchax asks for int64
 def test_generate_calls_the_method_compiled_in_place():
     options = {"max_new_tokens": 2, "do_sample": False, "pad_token_id": 255}

@@ -214,7 +214,6 @@ def test_a_copy_outlives_its_source():
     assert values(w).sum() == 128
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     "code",
     lines("""
@@ -309,7 +308,6 @@ def test_gradients_through_writes_are_torchs():
             np.testing.assert_allclose(function(jax_names()["w"].jax()), expected.grad, rtol=1e-5)
 
 
-@pytest.mark.sweep
 def test_a_forward_pass_with_a_padding_mask():
     ids, mask = torch.arange(12).reshape(2, 6), torch.tensor([[1] * 6, [1] * 4 + [0] * 2])
     model = llama(num_hidden_layers=1).requires_grad_(False)

@@ -180,7 +180,6 @@ def test_a_device_that_reports_its_memory(tmp_path):
     assert "3.0 GiB of 16.0 GiB" in run_python(script, cwd=tmp_path)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("named", [True, False])
 def test_a_torch_optimizers_state_goes_by_its_parameters_names(named):
     model = sv.Mesh.fsdp_mesh().shard_model(nn.Sequential(nn.Linear(16, 8)))

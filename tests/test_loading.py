@@ -52,7 +52,6 @@ def assert_loads_as_transformers_does(mesh, source, **options):
     return model
 
 
-@pytest.mark.sweep
 def test_flan_t5_keeps_the_head_that_its_config_calls_tied(mesh):
     model = assert_loads_as_transformers_does(mesh, "google/flan-t5-small")
     assert model.lm_head.weight is not model.shared.weight

@@ -193,7 +193,6 @@ def test_nnx_module():
     np.testing.assert_allclose(model(jnp.ones(8)), expected, atol=1e-5)
 
 
-@pytest.mark.sweep
 def test_sharded_llama_gives_cpu_logits():
     model, tokens = llama(), torch.arange(12).reshape(2, 6)
     expected = model(tokens).logits.detach()

@@ -109,7 +109,6 @@ def test_a_narrowed_view(nb, capsys):
     assert "self_attn" not in shown
 
 
-@pytest.mark.sweep
 @exercise("01", "Add `num_key_value_heads=2`")
 def test_two_key_value_heads_stay_whole(nb):
     heads = "num_attention_heads=8,"
@@ -118,14 +117,12 @@ def test_two_key_value_heads_stay_whole(nb):
     assert "2 key/value heads don't divide by model=8" in str(nb.attention)
 
 
-@pytest.mark.sweep
 @exercise("01", "Make the rules name an axis")
 def test_a_rule_with_an_unknown_axis(nb):
     with pytest.raises(sv.ShardingError, match=r"(?s)tensor.*data.*model"):
         nb.run_from('rows = P(("data", "model"), None)', nb.quote('rows = P("tensor", None)'))
 
 
-@pytest.mark.sweep
 @exercise("01", "With a network")
 def test_a_checkpoint_is_read_into_shards(nb, tmp_path):
     """A folder stands in for the hub, with SmolLM2's 9 heads that the axis doesn't divide."""
@@ -148,7 +145,6 @@ def write(nb, call, keep):
     return sv.layout(nb.layer)["adapters"].shard_shape != (128, 64)
 
 
-@pytest.mark.sweep
 @exercise("02", "Guess, then watch")
 def test_only_writes_that_ignore_the_old_values_move_a_tensor(nb):
     calls = [f"layer.adapters.{nb.quote(call)}" for call in ("add_(1)", "fill_(1)", "normal_()")]
@@ -158,7 +154,6 @@ def test_only_writes_that_ignore_the_old_values_move_a_tensor(nb):
         nb.run(calls[0])
 
 
-@pytest.mark.sweep
 @exercise("02", "Write `layer.adapters[0].zero_()`")
 def test_zeroing_a_row_is_lost_without_keep_sharding(nb):
     write(nb, "layer.adapters.fill_(2)", keep=True)
@@ -167,7 +162,6 @@ def test_zeroing_a_row_is_lost_without_keep_sharding(nb):
         assert (nb.run(nb.quote("layer.adapters.jax()[0]")) == value).all()
 
 
-@pytest.mark.sweep
 @exercise("02", "Run `model.merge_adapter()`")
 def test_merging_changes_the_weights_and_moves_none(nb):
     weight, before = nb.attention.q_proj.base_layer.weight, sv.layout(nb.model)
@@ -183,7 +177,6 @@ def assert_split_by_features(nb):
     assert sv.layout({"vectors": nb.vectors})["vectors"].shard_shape == (1, 4, 16)
 
 
-@pytest.mark.sweep
 @exercise("03", "Split the features")
 def test_an_override_splits_the_vectors_too(nb):
     argument = nb.quote('override_sharder=lambda name, tensor: jax.P(None, "fsdp")')
@@ -191,14 +184,12 @@ def test_an_override_splits_the_vectors_too(nb):
     assert_split_by_features(nb)
 
 
-@pytest.mark.sweep
 @exercise("03", "Ask for `100_001` rows")
 def test_rows_that_dont_divide_leave_the_features(nb):
     nb.run_from("100_000", nb.quote("100_001"))
     assert_split_by_features(nb)
 
 
-@pytest.mark.sweep
 @exercise("03", "Let the module say it")
 def test_the_modules_annotation_wins(nb):
     argument = nb.quote(
@@ -208,7 +199,6 @@ def test_the_modules_annotation_wins(nb):
     assert_split_by_features(nb)
 
 
-@pytest.mark.sweep
 @exercise("04", "Predict the rows")
 def test_only_the_linear_function_loses_its_gradients_layout(nb):
     square, shift = nb.quote("lambda a: a * a"), nb.quote("lambda a: a + 1")
@@ -218,7 +208,6 @@ def test_only_the_linear_function_loses_its_gradients_layout(nb):
         assert table["shift", name].shard_nbytes == table["shift", name].nbytes
 
 
-@pytest.mark.sweep
 @exercise("04", "Put the constraint on the input")
 def test_a_constraint_on_the_input_does_as_well(nb):
     on_output = nb.table, nb.scalar
@@ -229,7 +218,6 @@ def test_a_constraint_on_the_input_does_as_well(nb):
         assert after.records() == before.records()
 
 
-@pytest.mark.sweep
 @exercise("04", "Swap Adam")
 def test_adafactors_vectors_are_split_where_they_run_along_a_weights_rows(nb):
     nb.run_from("optax.adam(1e-3)", nb.quote("optax.adafactor(1e-3)"))
@@ -256,7 +244,6 @@ def fits(plan):
     return "over-capacity" not in [finding.code for finding in plan.findings]
 
 
-@pytest.mark.sweep
 @exercise("05", "In the explorer, press")
 def test_the_fewest_chips(nb):
     assert nb.serving.nbytes == 2 * 70_553_706_496
@@ -269,7 +256,6 @@ def test_the_fewest_chips(nb):
         assert not fits(explorer.layout_plan)
 
 
-@pytest.mark.sweep
 @exercise("05", "Give `chat` a cache")
 def test_a_narrower_cache_halves_the_gpus(nb):
     option = nb.quote('cache_dtype="int8"')
@@ -278,7 +264,6 @@ def test_a_narrower_cache_halves_the_gpus(nb):
     assert (wide[0].mesh_sizes, narrow[0].mesh_sizes) == ({"replica": 2, "model": 8}, {"model": 8})
 
 
-@pytest.mark.sweep
 @exercise("05", "Plan a model of your own")
 def test_a_config_of_ones_own_and_the_playground(nb, tmp_path):
     llama_config(hidden_size=256, num_attention_heads=8).save_pretrained(tmp_path)
@@ -293,7 +278,6 @@ def test_keeping_the_batch_split_does_what_the_text_says(opened):
     assert nb.larger[0].nbytes == nb.larger[1].nbytes
 
 
-@pytest.mark.sweep
 @exercise("06", "Trace `product`")
 def test_two_arrays_split_by_rows_gather_the_second(nb):
     rows = nb.quote('split(ones, "model")')
@@ -301,7 +285,6 @@ def test_two_arrays_split_by_rows_gather_the_second(nb):
     assert [(c.kind, c.shape) for c in trace.collectives] == [("all-gather", (1024, 1024))]
 
 
-@pytest.mark.sweep
 @exercise("06", "Add `grad=True`")
 def test_the_loss_and_every_gradient_are_summed_over_data(nb):
     call = "textbook = sv.trace(llama(heads=8), tokens"
@@ -313,7 +296,6 @@ def test_the_loss_and_every_gradient_are_summed_over_data(nb):
     assert sum(c.phase == "backward" for c in over_data) == len(weights)
 
 
-@pytest.mark.sweep
 @exercise("06", "Give `llama` the widths")
 def test_a_real_size_has_the_same_collectives_but_larger(nb):
     nb.run("widths = dict(widths)")
@@ -335,7 +317,6 @@ def test_training_again_draws_the_same_curve(opened):
     np.testing.assert_allclose(resumed, before[10:], rtol=1e-3)
 
 
-@pytest.mark.sweep
 @exercise("07", "Compare `sv.trace")
 def test_recomputation_is_a_good_part_of_the_work(nb):
     flops = nb.quote("sv.trace(model, **batch(0), grad=True).flops")
@@ -354,19 +335,17 @@ def test_the_planted_mistake_shows_at_half_the_size_and_can_be_mended(opened):
     assert codes(nb.model) == []
 
 
-@pytest.mark.sweep
 @exercise("08", "Make the mesh")
 def test_a_wider_tensor_dimension_cuts_heads(nb):
     nb.run(nb.cells[nb.index("(16, 4)")].replace("(16, 4)", nb.quote("(8, 8)")))
     assert codes(nb.sharded("mlp")) == ["split-heads"]
 
 
-@pytest.mark.sweep
 @exercise("08", "See what a new layer")
 def test_a_new_layer_is_plain(nb):
-    nb.run('mended = sharded("mlp")')
-    nb.run(nb.quote("mended.lm_head = torch.nn.Linear(1024, 4096)"))
-    found = sv.layout(nb.mended).findings
+    nb.run('fixed = sharded("mlp")')
+    nb.run(nb.quote("fixed.lm_head = torch.nn.Linear(1024, 4096)"))
+    found = sv.layout(nb.fixed).findings
     assert [(f.code, f.names) for f in found if f.severity != "note"] == [
         ("replicated", ("lm_head.weight",)),
         ("outside-fsdp", ("lm_head.weight", "lm_head.bias")),

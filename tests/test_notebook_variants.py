@@ -3,9 +3,7 @@
 import pytest
 
 from notebook_cells import NOTEBOOKS, Notebook
-from support import run_python
-
-pytestmark = pytest.mark.sweep
+from support import run_python, sampled
 
 OTHER_SIZES = {
     "00": {"hidden_size=128": "hidden_size=256", "vocab_size=4096": "vocab_size=1000"},
@@ -19,6 +17,7 @@ OTHER_SIZES = {
     "08": {'"hidden_size": 1024': '"hidden_size": 256'},
 }
 ON_DEVICES = [number for number in NOTEBOOKS if number not in ("05", "08")]
+WITH_COUNTS = [f"{number}-{count}" for number in ON_DEVICES for count in (4, 16)]
 
 
 def run_afresh(cells, **variables):
@@ -35,20 +34,20 @@ def changed(number, changes):
     return cells
 
 
-@pytest.mark.parametrize("count", [4, 16])
-@pytest.mark.parametrize("number", ON_DEVICES)
-def test_another_number_of_devices(number, count):
+@pytest.mark.parametrize("case", sampled(WITH_COUNTS, every=5))
+def test_another_number_of_devices(case):
+    number, count = case.split("-")
     cells = changed(number, {"ensure_devices(8)": f"ensure_devices({count})"})
     assert f"Using {count} emulated" in run_afresh(cells)
 
 
-@pytest.mark.parametrize("number", ON_DEVICES)
+@pytest.mark.parametrize("number", sampled(ON_DEVICES, every=4))
 def test_more_devices_than_were_asked_for(number):
     cells = ["import shardviz; shardviz.ensure_devices(16)", *Notebook(number).cells]
     assert "more than the 8 asked for" in run_afresh(cells)
 
 
-@pytest.mark.parametrize("number", NOTEBOOKS)
+@pytest.mark.parametrize("number", sampled(NOTEBOOKS, every=4))
 def test_another_model_size_and_then_every_cell_again_from_the_bottom(number):
     cells = changed(number, OTHER_SIZES[number])
     assert run_afresh([*cells, *reversed(cells), "print('the end')"]).endswith("the end\n")

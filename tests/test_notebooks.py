@@ -171,7 +171,6 @@ def contents(root):
     return [path.read_bytes() for path in (root / "README.md", *sorted(root.glob("*/*.ipynb")))]
 
 
-@pytest.mark.sweep
 def test_stamping_and_unstamping(copy):
     assert not stamp(copy, "")
     unstamped = contents(copy)
@@ -194,7 +193,6 @@ def test_stamping_and_unstamping(copy):
     assert contents(copy) == unstamped
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("arguments", "readme", "message"),
     [

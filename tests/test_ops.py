@@ -17,6 +17,7 @@ from shardviz._compat.torchax_tensors import default_env
 from shardviz._sharding.torch_conversion import array_of, to_host
 from shardviz._torch.compat.jax_precision import x64
 from shardviz._torch.compat.torchax_ops import STAND_INS
+from support import sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated in favor of")
 
@@ -273,8 +274,7 @@ def test_a_lowering_of_the_users_own_comes_first(monkeypatch):
     assert sv.interop.jax_jit(torch.abs)(-torch.ones(1)).jax() == -2
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sampled(CASES, every=5))
 @pytest.mark.parametrize("is_inside", [True, False])
 def test_it_is_as_on_the_cpu_for_a_prepared_models_weights(name, is_inside):
     """Split over two devices, in the model's program or op by op outside it."""

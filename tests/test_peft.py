@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from peft.utils.hotswap import hotswap_adapter
 
 import shardviz as sv
-from support import llama, sweep
+from support import llama
 
 IDS = torch.arange(12).reshape(2, 6)
 
@@ -43,7 +43,6 @@ def assert_same_logits(model, on_cpu):
     np.testing.assert_allclose(logits, expected, atol=1e-5)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("context", "options"),
     [
@@ -64,7 +63,7 @@ def test_adding_an_adapter_and_resharding(mesh, context, options):
     assert shardings(model) == shardings(mesh.shard_model(on_cpu))
 
 
-@pytest.mark.parametrize("rank", [sweep(8), 4, sweep(16)])
+@pytest.mark.parametrize("rank", [8, 4, 16])
 def test_hot_swapping_from_disk(mesh, tmp_path, rank):
     model, on_cpu = mesh.shard_model(adapt(base())), saved(tmp_path, r=rank, lora_alpha=rank)
     before = shardings(model)
@@ -92,7 +91,6 @@ def test_loading_adapters_from_disk(mesh, tmp_path):
     assert_same_logits(mesh.shard_model(fresh), on_cpu)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("safe_merge", "options"), [(False, {}), (True, {}), (False, {"use_dora": True})]
 )

@@ -19,7 +19,6 @@ from test_sharders import FAMILIES
 BOTH = {"fsdp": "data", "tensor": "model"}
 
 
-@pytest.mark.sweep
 @settings(max_examples=40)
 @given(
     st.sampled_from(sorted(FAMILIES)),
@@ -123,7 +122,6 @@ def test_folders_configs_and_headers_agree(tmp_path, file):
     assert [change.name for change in changes if "inv_freq" not in change.name] == []
 
 
-@pytest.mark.sweep
 def test_hub_name_downloads_no_weights_and_starts_no_backend(tmp_path):
     code = f"""
         import shardviz as sv

@@ -155,7 +155,6 @@ def test_a_step_donates_its_buffers_and_spares_copies(mesh):
     assert torch.equal(state["layers.0.weight"], weight)
 
 
-@pytest.mark.sweep
 def test_dropout_follows_torchs_seed_and_remat_sees_the_same_mask(mesh):
     def gradient(remat, seed):
         model = mesh.prepare(Net(0.5), remat=remat)
@@ -190,7 +189,6 @@ def test_what_cannot_work_says_so(mesh):
     torch.testing.assert_close(model(X)[0].cpu(), Net()(X)[0])
 
 
-@pytest.mark.sweep
 def test_a_trace_shows_what_runs(mesh):
     batch, model = text(0, 32), llama(num_hidden_layers=4)
     traces = {}
@@ -201,7 +199,6 @@ def test_a_trace_shows_what_runs(mesh):
     sv.check(traces["full"])
 
 
-@pytest.mark.sweep
 def test_an_optimizer_that_is_made_later(mesh):
     model, expected = mesh.prepare(Net()), Net()
     for each in (model, expected):

@@ -19,7 +19,7 @@ from packaging.version import Version
 import shardviz as sv
 from shardviz._torch.prepare import saving
 from shardviz._torch.prepare.install import placement_of
-from support import ROOT, llama_config, sweep
+from support import ROOT, llama_config
 
 STEPS = ("replace", "rename", "link", "symlink", "unlink", "mkdir", "rmdir")
 SHARDED, RESHARDED, SINGLE = {"max_shard_size": "5KB"}, {"max_shard_size": "3KB"}, {}
@@ -147,10 +147,10 @@ def assert_atomic(tmp_path, old, old_options, new, new_options, load):
         (SHARDED, SHARDED),
         (SINGLE, SHARDED),
         (SHARDED | VARIANT, SINGLE | VARIANT),
-        sweep(SHARDED, SINGLE),
-        sweep(SHARDED, RESHARDED),
-        sweep(SINGLE, SINGLE),
-        sweep(SINGLE | VARIANT, SHARDED | VARIANT),
+        (SHARDED, SINGLE),
+        (SHARDED, RESHARDED),
+        (SINGLE, SINGLE),
+        (SINGLE | VARIANT, SHARDED | VARIANT),
     ],
     ids=str,
 )
@@ -161,7 +161,7 @@ def test_a_kill_at_any_step_leaves_the_old_model_or_the_new(tmp_path, old, new):
     assert_atomic(tmp_path, model_of(1), old, model_of(2), new, load)
 
 
-@pytest.mark.parametrize("options", [{}, sweep({"safe_serialization": False})], ids=str)
+@pytest.mark.parametrize("options", [{}, {"safe_serialization": False}], ids=str)
 def test_a_kill_at_any_step_leaves_the_old_adapters_or_the_new(tmp_path, options):
     assert_atomic(tmp_path, model_of(1, 2), {}, model_of(2, 4), options, loaded_adapters)
 
@@ -181,7 +181,6 @@ def test_a_supported_transformers_still_takes_a_dangling_link_for_an_adapter():
     assert Version(oldest) < Version("5.27.1")
 
 
-@pytest.mark.sweep
 def test_a_kill_while_cleaning_up_after_a_kill(tmp_path):
     model_of(1).save_pretrained(folder := tmp_path / "model")
     model_of(2).save_pretrained(expected := tmp_path / "expected", **SHARDED)

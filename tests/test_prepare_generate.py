@@ -49,7 +49,6 @@ def test_generate(mesh, name):
     assert_same(PROMPTS, max_new_tokens=4, num_beams=2)
 
 
-@pytest.mark.sweep
 def test_generate_streams_and_its_cache_is_split(mesh):
     class Streamer(list):
         put, end = list.append, lambda self: self.append(None)
@@ -84,12 +83,12 @@ def known(name):
     [
         ("falcon_h1", "fixed cache"),  # keys beside a recurrent state
         ("gpt_neo", "no cache"),
-        sweep("deepseek_v32", "fixed cache"),
-        sweep("deepseek_v4", "fixed cache"),
-        sweep("bert", "fixed cache"),
-        sweep("rwkv", "fixed cache"),
-        sweep("xglm", "no cache"),
-        sweep("git", "compiles each token"),
+        ("deepseek_v32", "fixed cache"),
+        ("deepseek_v4", "fixed cache"),
+        ("bert", "fixed cache"),
+        ("rwkv", "fixed cache"),
+        ("xglm", "no cache"),
+        ("git", "compiles each token"),
     ],
 )
 def test_a_model_that_declares_no_fixed_cache(name, how):
@@ -108,12 +107,12 @@ def assert_same_logits(mesh, expected, **options):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["llama", sweep("gpt_neo")])
-@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["llama", "gpt_neo"])
 def test_generating_without_a_cache_compiles_for_each_power_of_two(mesh, name):
     model = tiny_model(name)[0]
     assert_same_logits(mesh, model, max_new_tokens=1, use_cache=False)  # compiles what all share
-    assert assert_same_logits(mesh, model, max_new_tokens=20, use_cache=False) == 2
+    lengths, programs = 2, 2  # the model, and the check of its token ids
+    assert assert_same_logits(mesh, model, max_new_tokens=20, use_cache=False) == lengths * programs
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -123,7 +122,6 @@ def test_padding_stays_within_the_table_of_positions(mesh):
     assert_same_logits(mesh, hf.OpenAIGPTLMHeadModel(config), max_new_tokens=5)
 
 
-@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", [peft.PrefixTuningConfig, peft.PromptTuningConfig])
 def test_a_learnt_prompt_keeps_its_cache(mesh, kind):
@@ -132,7 +130,6 @@ def test_a_learnt_prompt_keeps_its_cache(mesh, kind):
     assert_same_logits(mesh, model, max_new_tokens=3)
 
 
-@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore")
 def test_a_model_whose_cache_changes_its_logits_keeps_it(mesh):
     """Without `is_decoder`, earlier tokens would see later ones."""
@@ -150,15 +147,15 @@ def checkpointed(name):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["gpt2", *map(sweep, ["llama", "mamba2", "rwkv"])])
-@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["gpt2", "llama", "mamba2", "rwkv"])
 def test_generating_while_training_with_checkpointing(mesh, name):
     expected = tiny_model(name)[0].generate(**PROMPTS, max_new_tokens=4).tolist()
     model = mesh.prepare(checkpointed(name))
     assert model.generate(**PROMPTS, max_new_tokens=4).tolist() == expected
     with compilations() as compiled:
         assert model.generate(**PROMPTS, max_new_tokens=4).tolist() == expected
-    assert len(compiled) == (name == "rwkv")  # its first call in a mode rescales its weights
+    # RWKV's first call in a mode rescales its weights, so its program and its check compile again.
+    assert len(compiled) == (2 if name == "rwkv" else 0)
     assert model.is_gradient_checkpointing
 
 
@@ -178,7 +175,6 @@ def test_transformers_still_does_not_declare_what_copes_with_a_fixed_cache():
     assert {name for name, each in classes.items() if each._can_compile_fullgraph} == set()
 
 
-@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", sorted(facts.NEED_NO_CACHE | facts.IGNORE_THE_MASK))
 def test_a_model_still_needs_its_exception(name, monkeypatch):

@@ -11,7 +11,6 @@ from scripts import PROMPTS, assert_same_state, made, text, train
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("order", ["before", "after"])
 def test_lora(mesh, tmp_path, order):
     import peft
@@ -41,7 +40,6 @@ def test_lora(mesh, tmp_path, order):
     assert tokens[0] == tokens[1]
 
 
-@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 1e-3), ("bf16", 3e-2)])
 def test_smollm2_with_lora(dtype, tolerance):
@@ -62,7 +60,6 @@ def test_smollm2_with_lora(dtype, tolerance):
     np.testing.assert_allclose(losses(mesh, dtype), losses(None, dtype), rtol=tolerance)
 
 
-@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore")
 def test_transformers_trainer(mesh, tmp_path):
     def trained(model):

@@ -5,8 +5,6 @@ import subprocess
 import textwrap
 from pathlib import Path
 
-import pytest
-
 from support import clean_environment, python_command
 
 START = """
@@ -65,7 +63,6 @@ def test_training_and_saving(tmp_path):
     assert run_twice(code, tmp_path) == [0, 0]
 
 
-@pytest.mark.sweep
 def test_weights_seeds_and_batches_that_differ(tmp_path):
     code = """
         torch.manual_seed(rank)
@@ -89,7 +86,6 @@ def test_weights_seeds_and_batches_that_differ(tmp_path):
     assert run_twice(code, tmp_path) == [0, 0]
 
 
-@pytest.mark.sweep
 def test_resuming_on_another_mesh_and_generating(tmp_path):
     code = """
         model = made("llama")

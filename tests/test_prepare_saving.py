@@ -12,12 +12,12 @@ import transformers as hf
 import shardviz as sv
 from scripts import assert_same_state, made, text, train
 from shardviz._torch.prepare.tensors import host_copies
-from support import llama, sweep
+from support import llama
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 
-@pytest.mark.parametrize("name", ["llama", sweep("mixtral")])
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
 def test_saving_and_resuming_on_another_mesh(mesh, tmp_path, name):
     def prepared(model, mesh):
         return mesh.prepare(model.train(), torch.optim.AdamW(model.parameters(), 1e-3, eps=1e-5))
@@ -45,7 +45,7 @@ def test_saving_and_resuming_on_another_mesh(mesh, tmp_path, name):
     np.testing.assert_allclose(train(resumed, its_optimizer, text, range(1, 3)), losses, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["llama", "mixtral", sweep("t5")])
+@pytest.mark.parametrize("name", ["llama", "mixtral", "t5"])
 def test_the_files_are_those_of_the_cpu(mesh, tmp_path, name):
     for side, model in {"cpu": made(name), "mesh": mesh.prepare(made(name))}.items():
         state = model.state_dict(keep_vars=True)
@@ -81,7 +81,7 @@ def test_a_step_frees_a_weights_copy_on_the_host(mesh):
     assert storage() is None
 
 
-@pytest.mark.parametrize("name", ["llama", sweep("mixtral")])
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
 def test_a_save_holds_one_file_at_a_time_and_fails_whole(mesh, tmp_path, monkeypatch, name):
     gc.collect()  # other tests' models
     model, theirs, held = mesh.prepare(made(name)), hf.modeling_utils.safe_save_file, []

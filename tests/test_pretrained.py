@@ -25,7 +25,6 @@ def assert_same_tensors(model, reference):
         np.testing.assert_array_equal(tensor.jax(), tensors(reference)[name].detach(), name)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("name", [SMOLLM, "distilbert/distilgpt2"])
 def test_real_models_give_cpu_logits(mesh, name):
     tokens = torch.tensor([[464, 3139, 286, 4881, 318, 220], [40, 1101, 257, 3303, 2746, 11]])

@@ -67,7 +67,6 @@ _entries = st.one_of(
 )
 
 
-@pytest.mark.sweep
 @given(_entries, _entries, st.booleans())
 def test_a_view_is_drawn_where_its_source_lies(rows, columns, new_axis):
     array = put((8, 8), "data", "model")

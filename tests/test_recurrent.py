@@ -15,7 +15,7 @@ import shardviz as sv
 from shardviz import interop
 from shardviz._torch.compat.jax_precision import x64
 from shardviz._torch.compat.torchax_hooks import LeftToTorch
-from support import pairs, sweep
+from support import pairs
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
@@ -72,7 +72,7 @@ def test_values_and_gradients(kind, options):
     assert_alike(model, with_state, x, *random_state(model, x))
 
 
-@pytest.mark.parametrize("kind", ["lstm", sweep("gru"), sweep("tanh")])
+@pytest.mark.parametrize("kind", ["lstm", "gru", "tanh"])
 def test_an_unbatched_input_with_no_state(kind):
     assert_alike(KINDS[kind](bidirectional=True), lambda model, x: model(x), torch.randn(5, 8))
 
@@ -105,7 +105,7 @@ def test_dropout_comes_between_layers_and_only_in_training(prepare):
     assert torch.equal(model.eval()(x)[0].cpu(), x)
 
 
-@pytest.mark.parametrize("kind", ["lstm", sweep("projected"), sweep("gru"), sweep("relu")])
+@pytest.mark.parametrize("kind", ["lstm", "projected", "gru", "relu"])
 def test_a_packed_sequence_op_by_op(kind):
     def call(model, x, *state):
         packed = rnn.pack_padded_sequence(x, [2, 5, 1, 5], enforce_sorted=False)
@@ -128,7 +128,7 @@ class Tagger(nn.Module):
         return *rnn.pad_packed_sequence(output, self.batch_first, -1.0, total_length=6), final
 
 
-@pytest.mark.parametrize("batch_first", [True, sweep(False)])
+@pytest.mark.parametrize("batch_first", [True, False])
 def test_a_model_that_packs_its_input(batch_first):
     model = Tagger(batch_first, [3, 3, 2, 1])
     assert_alike(model, lambda model, x: model(x), torch.randn(4, 4, 8))

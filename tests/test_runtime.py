@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import shardviz as sv
 from shardviz import interop
-from support import jax_mesh, pairs, run_python
+from support import jax_mesh, pairs, run_python, sampled
 from test_interop import W, X, assert_close, by_torch, on, sharded, values
 from test_keep_sharding import ALIASED, INDEXED, WHOLE, cpu_names, jax_names, lines, run
 
@@ -116,9 +116,10 @@ def test_what_torch_hides_from_the_gradient_is_hidden(code, way):
 NEEDS_DATA = ("w[c > 1] = o[c > 1]", "c.copy_(r.bfloat16()); w.copy_(c)")
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("way", ["jax_jit", "JittableModule"])
-@pytest.mark.parametrize("code", [c for c in WHOLE + INDEXED + ALIASED if c not in NEEDS_DATA])
+@pytest.mark.parametrize(
+    "code", sampled([c for c in WHOLE + INDEXED + ALIASED if c not in NEEDS_DATA], every=4)
+)
 def test_every_write_reaches_a_compiled_functions_arguments(code, way):
     expected, names = cpu_names(), jax_names()
     arguments = {name: names[name] for name in "wnr"} | {n: sharded(expected[n]) for n in "oi"}
@@ -304,7 +305,6 @@ def test_a_tuple_of_tensors_survives_a_compiled_call():
     assert list(map(id, jax.tree.leaves(model.pair))) == list(map(id, jax.tree.leaves(before)))
 
 
-@pytest.mark.sweep
 def test_the_very_first_call_may_be_under_a_transform():
     code = """
         import shardviz as sv, jax, torch

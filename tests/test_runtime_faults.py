@@ -22,7 +22,7 @@ from shardviz import interop
 from shardviz._torch.compat.transformers_masks import Pattern
 from shardviz._torch.ops import attention
 from shardviz._torch.ops.activation_axes import ActivationAxes
-from support import clean_environment, jax_mesh, llama, python_command, run_python
+from support import clean_environment, jax_mesh, llama, python_command, run_python, sweep
 
 
 def placed(model, devices=4):
@@ -203,7 +203,6 @@ def test_autocast_gives_torchs_types_and_spares_what_opts_out():
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.sweep
 def test_gradient_checkpointing_recomputes(mesh):
     ids = jax.ShapeDtypeStruct((8, 128), "int32")
     model = llama(num_hidden_layers=4, use_cache=False).train()
@@ -244,7 +243,6 @@ def test_threads_share_a_fresh_module_and_draw_their_own_masks():
         assert len(set(pool.map(mask, range(3)))) == 3
 
 
-@pytest.mark.sweep
 def test_after_torchaxs_own_init_and_with_its_seed():
     printed = run_python("""
         import shardviz as sv, torch, torchax, jax, flax.linen
@@ -291,7 +289,7 @@ def dense(pattern):
 @pytest.mark.parametrize(
     ("route", "name"),
     [
-        pytest.param(route, name, marks=[pytest.mark.sweep] * (name != "sliding"))
+        (route, name) if name == "sliding" else sweep(route, name)
         for route in ("kernel", "blocks", "mask")
         for name in PATTERNS
     ],
@@ -324,9 +322,7 @@ def test_long_attention_is_torchs(route, name, monkeypatch):
         np.testing.assert_allclose(found, tensor.grad, atol=2e-4)
 
 
-@pytest.mark.parametrize(
-    "mask", ["attention_mask", pytest.param("position_ids", marks=pytest.mark.sweep)]
-)
+@pytest.mark.parametrize("mask", ["attention_mask", "position_ids"])
 def test_attentions_memory_grows_with_the_sequence(mesh, mask):
     def temporaries(length):
         ids = jax.ShapeDtypeStruct((2, length), "int32")
@@ -354,7 +350,6 @@ def test_transformers_masks_are_known_by_their_patterns(given, monkeypatch):
     assert [(each.causal, each.window) for each in known] == [(True, 3)]
 
 
-@pytest.mark.sweep
 def test_xla_still_aborts_on_that_grouped_convolution():
     """When this fails, the lowering of convolutions can go."""
     code = """

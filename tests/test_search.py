@@ -71,7 +71,6 @@ def test_what_the_job_fixes_is_kept():
     assert len(ranking.records()) == len(ranking) == len(ranking[:])
 
 
-@pytest.mark.sweep
 def test_an_entrys_code_plans_it_again_and_runs_it():
     entry = sv.search(llama(), sv.Training(8, 8, "full"), chip="v5e", devices=4, dtype="bf16")[0]
     exec(entry.code, names := {"model": llama()})
@@ -124,7 +123,6 @@ def test_the_command_line_and_files(capsys, tmp_path):
     assert main(search) == 2
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
 def test_the_experts_meshes_are_near_our_best(run):
     best = run.best().estimate

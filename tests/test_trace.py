@@ -225,7 +225,6 @@ def test_megatron_needs_two_all_reduces_a_layer(attention):
     assert trace.figure().axes[0].texts
 
 
-@pytest.mark.sweep
 def test_keeping_the_batch_split_removes_all_to_alls_and_keeps_values():
     mesh = sv.Mesh({"fsdp": 8}, sv.ParallelSharder(fsdp="fsdp"))
     reference = llama(hidden_size=256, intermediate_size=512, num_key_value_heads=8)

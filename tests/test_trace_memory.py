@@ -154,7 +154,6 @@ TOKENS = jax.ShapeDtypeStruct((4, 32), "int32")
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.sweep
 def test_a_few_layers_stand_for_all(mesh):
     config = llama_config(num_hidden_layers=9)
     scaled = sv.trace(config, TOKENS, labels=TOKENS, grad=True, mesh=mesh)

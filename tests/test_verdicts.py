@@ -15,7 +15,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from transformers import BertConfig, BertModel
 
 import shardviz as sv
-from support import Drawn, jax_mesh, llama, pairs, put, run_python, sweep
+from support import Drawn, jax_mesh, llama, pairs, put, run_python
 
 TICK = "✓"
 
@@ -196,7 +196,7 @@ def test_a_gathered_weight_is_no_wasted_work():
     assert traced.findings == []
 
 
-@pytest.mark.parametrize("limit", [sweep(0), sweep(200), 1500])
+@pytest.mark.parametrize("limit", [0, 200, 1500])
 def test_a_dump_that_is_cut_short_is_an_error(limit):
     printed = run_python(f"""
         import resource, signal, sys, jax, numpy as np, shardviz as sv
@@ -219,7 +219,7 @@ def test_a_dump_that_is_cut_short_is_an_error(limit):
     assert "disk is full" in printed
 
 
-@pytest.mark.parametrize("shape", [(64, 64), sweep((64, 32))])
+@pytest.mark.parametrize("shape", [(64, 64), (64, 32)])
 def test_autodiff_doesnt_match_dimensions_by_size(shape):
     x = put(shape, "data", mesh=jax_mesh(data=8)) / 1000
     lost = {row["transform"] for row in sv.autodiff(lambda x: x.T @ x, x).records() if row["lost"]}
@@ -350,7 +350,6 @@ def test_an_embedding_that_is_split_by_feature_is_no_fault_of_attention():
     assert "attention-gather" not in codes(sv.trace(model, put((4, 8), "data", dtype="int32")))
 
 
-@pytest.mark.sweep
 def test_autodiff_leaves_an_nnx_models_state_alone():
     norm = sv.Mesh.fsdp_mesh().shard_model(nnx.BatchNorm(8, rngs=nnx.Rngs(0)))
     sv.autodiff(lambda model: model(jnp.ones((4, 8))), norm)

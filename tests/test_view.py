@@ -129,7 +129,6 @@ def test_match_of_nothing():
         sv.show(stack(3, x=2), match="zzz")
 
 
-@pytest.mark.sweep
 def test_same_input_gives_the_same_bytes_in_any_process(tmp_path):
     code = """
         import hashlib, pathlib, numpy as np, shardviz as sv
@@ -167,7 +166,6 @@ def test_folded_names_in_a_list_read_as_one():
         sv.check(tree)
 
 
-@pytest.mark.sweep
 def test_autodiff_names_every_array_that_lost_its_split():
     names = [f"transformer.encoder.{part}.projection" for part in ("first", "second", "third")]
     params = {name: put((8, 8 * (i + 1)), "data") for i, name in enumerate(names)}

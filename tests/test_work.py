@@ -82,13 +82,13 @@ def test_attention_costs_the_pairs_that_it_sees():
 
 @pytest.mark.parametrize(
     ("name", "billions"),
-    [("mixtral-8x7b", 12.9), sweep("deepseek-v3", 37), sweep("qwen3-235b-a22b", 22)],
+    [("mixtral-8x7b", 12.9), ("deepseek-v3", 37), ("qwen3-235b-a22b", 22)],
 )
 def test_only_the_active_experts_compute(name, billions):
     assert flops_of(estimate(name, sv.Training(1, 1))) / 6e9 == pytest.approx(billions, rel=0.025)
 
 
-@pytest.mark.parametrize("name", ["deepseek_v3", "gemma2", *map(sweep, ["llama", "gpt2", "mamba"])])
+@pytest.mark.parametrize("name", ["deepseek_v3", "gemma2", "llama", "gpt2", "mamba"])
 def test_the_cache_is_the_models_own(name):
     model = tiny_model(name)[0].eval()
     result = model(torch.ones(3, 24, dtype=torch.long), use_cache=True)
@@ -237,7 +237,6 @@ def test_a_prepared_model_is_followed_as_it_will_run(mesh):
     assert not sv.diff(before, model)
 
 
-@pytest.mark.sweep
 def test_an_estimate_starts_no_backend():
     run_python("""
         import sys, shardviz as sv

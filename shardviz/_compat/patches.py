@@ -44,19 +44,19 @@ class ScopedPatch(enum.Enum):
 Replacement = tuple[ScopedPatch, Any, str, Any]
 """The arguments of `applied`."""
 
-used: set[LastingPatch | ScopedPatch] = set()
-"""The patches that this process has applied so far."""
+made: dict[tuple[int, str], LastingPatch | ScopedPatch] = {}
+"""What this process has replaced so far, by the owner's id and the name."""
 
 
 def apply(patch: LastingPatch, owner: Any, name: str, value: Any) -> None:
-    used.add(patch)
+    made[id(owner), name] = patch
     setattr(owner, name, value)
 
 
 @contextlib.contextmanager
 def applied(patch: ScopedPatch, owner: Any, name: str, value: Any) -> Iterator[None]:
     """Within the block, an attribute of `owner`, or an item if that is a dict, has this value."""
-    used.add(patch)
+    made[id(owner), name] = patch
     own, put = (owner, dict.__setitem__) if isinstance(owner, dict) else (vars(owner), setattr)
     was_own, original = name in own, own.get(name)
     try:

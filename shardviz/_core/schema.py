@@ -1,4 +1,4 @@
-"""What a saved layout holds, and the way between that and a snapshot. docs/files.md describes it.
+"""What a saved layout holds, and the way between that and a snapshot. docs/api.md describes it.
 
 These types are the format, and the records are not: a record can gain a field, and the file stays
 as it is. A change here needs a new VERSION, a way to read the old one, and a file in tests/saved/.

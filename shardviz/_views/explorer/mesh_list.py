@@ -119,7 +119,9 @@ def _by_weights(outcome: Planned) -> Offers:
         for sizes, held in zip(meshes, measured, strict=True)
     ]
     parts = {part for held in measured for part in held or ()}
-    key: list[Block] = [swatch(part, color) for part, color in PART_COLORS.items() if part in parts]
+    key: list[Block] = [
+        swatch(words.part(part), color) for part, color in PART_COLORS.items() if part in parts
+    ]
     legend = Beside((*key, *([muted("│ the chip's limit")] if capacity else [])), is_legend=True)
     heads = html.rows([muted("memory on a device, without activations")])
     return Offers("mesh", heads, rows, html.rows([legend]))

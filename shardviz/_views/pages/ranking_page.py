@@ -151,7 +151,9 @@ def legend(options: Sequence[Option]) -> Block:
     held = {"temporaries" if part == "logits" else part for part in held}
     fitting = (option.estimate for option in options if option.estimate.fits)
     colors = verdicts.time_colors(part for each in fitting for part in each.time)
-    memory = [swatch(part, color) for part, color in PART_COLORS.items() if part in held]
+    memory = [
+        swatch(words.part(part), color) for part, color in PART_COLORS.items() if part in held
+    ]
     time = [swatch(part.replace(OVER, "waiting for "), color) for part, color in colors.items()]
     lines: list[tuple[Block, ...]] = [
         (muted("memory"), *memory, muted("│ the limit")),
