@@ -8,18 +8,18 @@ sv.show(sv.Mesh.fsdp_mesh().shard_model(model))
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from shardviz._torch.compat import torchax_import
+from shardviz._torch.compat import import_hooks
 
 if TYPE_CHECKING:
     from shardviz._api.autodiff import AutodiffTable as AutodiffTable
     from shardviz._api.autodiff import autodiff as autodiff
-    from shardviz._api.check import check as check
-    from shardviz._api.derivatives import grad as grad
-    from shardviz._api.derivatives import jacfwd as jacfwd
-    from shardviz._api.derivatives import jacrev as jacrev
-    from shardviz._api.derivatives import value_and_grad as value_and_grad
+    from shardviz._api.autodiff import grad as grad
+    from shardviz._api.autodiff import jacfwd as jacfwd
+    from shardviz._api.autodiff import jacrev as jacrev
+    from shardviz._api.autodiff import value_and_grad as value_and_grad
     from shardviz._api.diff import Diff as Diff
     from shardviz._api.diff import diff as diff
+    from shardviz._api.diff import watch as watch
     from shardviz._api.explore import explore as explore
     from shardviz._api.layout import Layout as Layout
     from shardviz._api.layout import layout as layout
@@ -27,11 +27,11 @@ if TYPE_CHECKING:
     from shardviz._api.mesh import Mesh as Mesh
     from shardviz._api.move import move as move
     from shardviz._api.plan import plan as plan
-    from shardviz._api.search import search as search
+    from shardviz._api.plan import search as search
+    from shardviz._api.show import check as check
     from shardviz._api.show import show as show
     from shardviz._api.trace import Trace as Trace
     from shardviz._api.trace import trace as trace
-    from shardviz._api.watch import watch as watch
     from shardviz._core.errors import ShardingError as ShardingError
     from shardviz._core.finding import Finding as Finding
     from shardviz._core.jobs import Serving as Serving
@@ -62,28 +62,28 @@ _HOMES = {
     "Trace": "_api.trace",
     "Training": "_core.jobs",
     "autodiff": "_api.autodiff",
-    "check": "_api.check",
+    "check": "_api.show",
     "diff": "_api.diff",
     "ensure_devices": "_sharding.meshes",
     "explore": "_api.explore",
-    "grad": "_api.derivatives",
-    "jacfwd": "_api.derivatives",
-    "jacrev": "_api.derivatives",
+    "grad": "_api.autodiff",
+    "jacfwd": "_api.autodiff",
+    "jacrev": "_api.autodiff",
     "keep_sharding": "_torch.runtime.environment",
     "layout": "_api.layout",
     "load": "_api.layout",
     "move": "_api.move",
     "plan": "_api.plan",
-    "search": "_api.search",
+    "search": "_api.plan",
     "shardings_like": "_sharding.derivatives",
     "show": "_api.show",
     "trace": "_api.trace",
-    "value_and_grad": "_api.derivatives",
-    "watch": "_api.watch",
+    "value_and_grad": "_api.autodiff",
+    "watch": "_api.diff",
 }
 __all__ = list(_HOMES)
 
-torchax_import.install()
+import_hooks.install_for_torchax()
 
 
 def __getattr__(name: str) -> Any:

@@ -16,8 +16,8 @@ from torch.nn.attention.bias import CausalBias, causal_lower_right, causal_upper
 import shardviz as sv
 from shardviz import interop
 from shardviz._torch.compat.jax_precision import x64
-from shardviz._torch.ops import activation_axes, attention
-from shardviz._torch.ops.activation_axes import ActivationAxes
+from shardviz._torch.ops import attention, known_shardings
+from shardviz._torch.ops.known_shardings import ActivationAxes
 from support import jax_mesh, pairs, run_python
 from test_runtime_faults import LENGTH, PATTERNS, dense
 
@@ -53,7 +53,7 @@ def lowered_for_tpu(function, *args):
 def test_the_kernel_gets_only_the_dtypes_that_it_takes(dtype, is_kernel, monkeypatch):
     calls, tpus = [], SimpleNamespace(devices=np.array([SimpleNamespace(platform="tpu")]))
     monkeypatch.setattr(attention, "flash", lambda q, *_: calls.append(q) or q)
-    with x64(), activation_axes.assumed(ActivationAxes(tpus, (), ())):
+    with x64(), known_shardings.assuming_axes(ActivationAxes(tpus, (), ())):
         q = on_mesh(np.ones((2, 2, LENGTH, 16), jnp.dtype(dtype)))
         result = jax.jit(partial(attention.attend, **OPTIONS)).trace(q, q, q).out_info
     assert (bool(calls), result.dtype) == (is_kernel, dtype)

@@ -10,8 +10,8 @@ import shardviz as sv
 from lab import Tab
 from shardviz._core.placement import DeviceMesh, Placement
 from shardviz._core.snapshot import Snapshot
-from shardviz._inspect.buffer_groups import like_buffers
 from shardviz._inspect.folding import fold
+from shardviz._inspect.program_totals import like_buffers
 from support import llama, names_in_layers, planned
 
 TREE = """

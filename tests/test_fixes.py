@@ -21,7 +21,7 @@ from torch import nn
 from transformers import GPT2Config, GPT2Model
 
 import shardviz as sv
-from shardviz._inspect.fixes.globs import Globs
+from shardviz._inspect.fixes.literals import Globs
 from support import jax_mesh, llama, names_in_layers, put
 
 SIZES = {"data": 2, "model": 4}

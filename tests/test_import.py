@@ -49,7 +49,7 @@ def test_torchax_imports_without_starting_a_backend_or_patching_torch():
 def test_upstream_still_needs_the_import_hook():
     done = subprocess.run(python_command("import torchax"), capture_output=True, text=True)
     cause = re.compile(r"AttributeError: .*'aten\b.* has no (overload name|attribute)")
-    assert cause.match(done.stderr.splitlines()[-1]), "remove _torch/compat/torchax_import.py"
+    assert cause.match(done.stderr.splitlines()[-1]), "remove _torch/compat/import_hooks.py"
 
 
 def test_a_gpu_stays_torchs_accelerator():

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import shardviz as sv
 from shardviz import interop
-from shardviz._torch.compat import torchax_shortcut as shortcut
+from shardviz._torch.compat import torchax_hooks as shortcut
 from support import llama
 from test_interop import X, assert_close, sharded, values
 

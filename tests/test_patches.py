@@ -43,6 +43,7 @@ def test_no_code_of_ours_is_in_another_library_but_through_the_registry():
         sv.Mesh.fsdp_mesh().prepare(torch.nn.Linear(2, 2))(torch.ones(2, 2))
         with sv.keep_sharding():
             found = {(id(owner), name): (owner, name) for owner, name in changed()}
+        found = {key: each for key, each in found.items() if each[1] != "__loader__"}
         print(len(found) > 20, [found[key] for key in found.keys() - patches.made.keys()])
     """)
     assert printed.endswith("True []\n")

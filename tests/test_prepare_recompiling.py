@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional
 
 import shardviz as sv
-from shardviz._torch.prepare.capture import cache
+from shardviz._torch.prepare.capture import compiler
 from small_scripts import Around, X, assert_alike, op_by_op, trained
 from support import compilations, llama
 
@@ -44,7 +44,7 @@ def test_a_value_that_changes_now_and_then_stays_compiled(prepare):
 
 
 def test_the_cache_of_programs_has_a_bound(prepare, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_ENTRIES", 3)
+    monkeypatch.setattr(compiler, "MOST_ENTRIES", 3)
     model = prepare(nn.Linear(8, 8))
     for length in (1, 2, 3, 1, 4, 5):
         model(X[:length])

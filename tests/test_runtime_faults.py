@@ -19,9 +19,9 @@ from torch.utils.checkpoint import checkpoint
 
 import shardviz as sv
 from shardviz import interop
-from shardviz._torch.compat.transformers_masks import Pattern
+from shardviz._torch.compat.transformers_hooks import Pattern
 from shardviz._torch.ops import attention
-from shardviz._torch.ops.activation_axes import ActivationAxes
+from shardviz._torch.ops.known_shardings import ActivationAxes
 from support import clean_environment, jax_mesh, llama, python_command, run_python, sweep
 
 

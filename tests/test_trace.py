@@ -19,7 +19,7 @@ import shardviz as sv
 from shardviz import interop
 from shardviz._core.placement import DeviceMesh
 from shardviz._xla.hlo.collectives import read_collectives
-from shardviz._xla.hlo.replica_groups import device_groups
+from shardviz._xla.hlo.parser import device_groups
 from support import Drawn, jax_mesh, llama, meshes, pairs, put, run_python
 
 XY = jax_mesh(X=4, Y=2)

@@ -1,9 +1,11 @@
-"""The table of what each transform does to a function's sharding."""
+"""grad and its kin, and the table of what each transform does to a function's sharding."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from shardviz._api.derivatives import has_torch
+import jax
+
 from shardviz._api.layout import Layout
 from shardviz._api.result import Result
 from shardviz._core.autodiff_outcome import TRANSFORMS, Outcome
@@ -11,15 +13,89 @@ from shardviz._core.finding import Finding
 from shardviz._core.remedies import CallCode
 from shardviz._core.snapshot import Match, Snapshot, Variable, name_pattern
 from shardviz._core.tensor import TensorLayout
+from shardviz._core.types import Tree
 from shardviz._inspect.findings.lost_sharding import lost_sharding
 from shardviz._inspect.fixes import with_fixes
 from shardviz._inspect.inspection import snapshot_of
-from shardviz._inspect.read.trees import require_finite
+from shardviz._inspect.read.leaves import require_finite
 from shardviz._inspect.read.variables import parameter_names, variables_for
+from shardviz._models.members import is_torch
 from shardviz._sharding.autodiff_table import measure
-from shardviz._sharding.derivatives import on_explicit_mesh
+from shardviz._sharding.derivatives import following_inputs, on_explicit_mesh
 from shardviz._views.page import Page
 from shardviz._views.pages.autodiff_page import autodiff_page, short_spec
+
+Function = Callable[..., Any]
+Argnums = int | Sequence[int]
+
+
+def has_torch(tree: Tree) -> bool:
+    return any(map(is_torch, jax.tree.leaves(tree)))
+
+
+def _derivative(
+    transform: Function, fun: Function, argnums: Argnums, has_aux: bool, **options: Any
+) -> Function:
+    def on_jax(function: Function) -> Function:
+        return following_inputs(transform, function, argnums, has_aux, **options)
+
+    for_arrays = on_jax(fun)
+
+    @functools.wraps(fun, updated=())
+    def differentiate(*args: Any, **kwargs: Any) -> Any:
+        if not has_torch((args, kwargs)):
+            return for_arrays(*args, **kwargs)
+        from shardviz import interop
+
+        return interop.wrap_jax_jit(fun, on_jax)(*args, **kwargs)
+
+    return differentiate
+
+
+def grad(
+    fun: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+) -> Function:
+    """`jax.grad`, with each gradient sharded as its input is. It takes torchax tensors too.
+
+    For an NNX model with random state, as dropout has, it is `nnx.grad`.
+    """
+    options = {"holomorphic": holomorphic, "allow_int": allow_int}
+    return _derivative(jax.grad, fun, argnums, has_aux, **options)
+
+
+def value_and_grad(
+    fun: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+) -> Function:
+    """`jax.value_and_grad`, with each gradient sharded as its input is."""
+    options = {"holomorphic": holomorphic, "allow_int": allow_int}
+    return _derivative(jax.value_and_grad, fun, argnums, has_aux, **options)
+
+
+def jacrev(
+    fun: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+) -> Function:
+    """`jax.jacrev`, with the Jacobian's input dimensions sharded as the input is."""
+    options = {"holomorphic": holomorphic, "allow_int": allow_int}
+    return _derivative(jax.jacrev, fun, argnums, has_aux, **options)
+
+
+def jacfwd(
+    fun: Function, argnums: Argnums = 0, has_aux: bool = False, holomorphic: bool = False
+) -> Function:
+    """`jax.jacfwd`, with the Jacobian's input dimensions sharded as the input is."""
+    return _derivative(jax.jacfwd, fun, argnums, has_aux, holomorphic=holomorphic)
 
 
 class AutodiffTable(Result):

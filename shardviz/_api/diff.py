@@ -1,21 +1,26 @@
-"""Diff, and the calls that make one."""
+"""Diff, and the calls that make one: from two objects, or around a block of code."""
 
+import contextlib
 import os
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
 
-from shardviz._api.layout import Layout, layout, load
+from shardviz._api.layout import ON_THE_DEVICES, Layout, layout, load
 from shardviz._api.result import Result
+from shardviz._api.show import show
 from shardviz._core import words
 from shardviz._core.estimate import Estimate
 from shardviz._core.finding import Finding
 from shardviz._core.snapshot import Match, Snapshot, matching
 from shardviz._core.tensor import TensorLayout
 from shardviz._inspect.diffs import Change, changes, peak_change, traffic_changes
-from shardviz._inspect.traffic_totals import Total, totals
+from shardviz._inspect.program_totals import Total, totals
+from shardviz._inspect.read.leaves import leaves
+from shardviz._inspect.read.variables import Rebinding
+from shardviz._models.members import is_module
 from shardviz._views.page import Page
-from shardviz._views.pages.diff_page import diff_page
-from shardviz._views.pages.trace_diff_page import trace_diff_page
+from shardviz._views.pages.diff_page import diff_page, trace_diff_page
 
 if TYPE_CHECKING:
     from shardviz._api.trace import Trace
@@ -133,3 +138,48 @@ def diff(before: Any, after: Any) -> Diff:
         raise TypeError("A trace can be compared only with another trace.")
     old, new = side(before), side(after)
     return Diff(old, new, changes(old._snapshot, new._snapshot))
+
+
+_CANT_FOLLOW = (
+    "No variable was found that holds this object, so one that replaces it is not seen. Compare "
+    "with sv.diff(before, after)."
+)
+
+
+class watch:
+    """Draws what a block of code did to a model's layout. Afterwards, `diff` holds the result.
+
+    If the block gives the model's variable a new value, that is what is compared. If it deletes the
+    variable, the tensors count as removed. With no model, it watches all that is on the devices.
+
+    Example:
+        with sv.watch(params) as w:
+            params = step(params)
+    """
+
+    __module__ = "shardviz"
+    diff: Diff
+
+    def __init__(self, obj: Any = ON_THE_DEVICES) -> None:
+        self._obj = obj
+
+    def __enter__(self) -> Self:
+        if hasattr(self, "_before"):
+            raise RuntimeError("A watch is for one block. Call sv.watch again for the next.")
+        self._before = side(self._obj)
+        self._rebinding = None if self._obj is ON_THE_DEVICES else Rebinding(self._obj)
+        self._is_followed = not self._rebinding or self._rebinding.is_found or is_module(self._obj)
+        self._obj = None  # it keeps no array alive
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        rebinding, self._rebinding = self._rebinding, None
+        obj = rebinding.latest() if rebinding else ON_THE_DEVICES
+        # The block's own error matters more than a model that it left unreadable.
+        with contextlib.suppress(ValueError) if error else contextlib.nullcontext():
+            is_gone = rebinding and not leaves(obj, optimizers=True)
+            self.diff = diff(self._before, {} if is_gone else obj)
+            self.diff._caveat = "" if self._is_followed else _CANT_FOLLOW
+            show(self.diff)

@@ -8,8 +8,8 @@ import ipywidgets as widgets
 from shardviz._api.layout import Layout
 from shardviz._api.mesh import Mesh
 from shardviz._api.plan import sizes_of
-from shardviz._core.dtypes import dtype_name
 from shardviz._core.jobs import Job
+from shardviz._core.types import dtype_name
 from shardviz._planner.planner import Terms
 from shardviz._views.explorer.session import Session
 from shardviz._views.explorer.widget import ExplorerWidget

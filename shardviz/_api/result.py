@@ -12,8 +12,7 @@ from shardviz._core.finding import Finding
 from shardviz._core.snapshot import Match
 from shardviz._views.page import Page
 from shardviz._views.render import html
-from shardviz._views.render.csv_table import csv_table
-from shardviz._views.render.text import text
+from shardviz._views.render.text import csv_table, text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -1,11 +1,15 @@
-"""Displays anything, in a notebook or a terminal."""
+"""Displays anything in a notebook or a terminal, or turns its findings into a failing test."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 
-from shardviz._api.layout import ON_THE_DEVICES, Layout, look_at
+from shardviz._api.layout import ON_THE_DEVICES, Layout, layout, look_at
 from shardviz._api.result import Result
+from shardviz._core import words
+from shardviz._core.errors import ShardingError
 from shardviz._core.snapshot import Match
+from shardviz._inspect.findings import LABELS
 from shardviz._views.page import Page
 from shardviz._views.render import html
 from shardviz._views.render.text import text
@@ -48,3 +52,20 @@ def display(page: Page) -> None:
     else:
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         print(text(page).encode(encoding, "replace").decode(encoding))
+
+
+def check(obj: object, *, ignore: str | Iterable[str] = ()) -> None:
+    """Raises ShardingError if a model, layout or trace has a warning or an error.
+
+    Args:
+        obj: Anything that `show` takes.
+        ignore: Codes of findings to let pass, such as "replicated".
+    """
+    __tracebackhide__ = True
+    ignored = {ignore} if isinstance(ignore, str) else set(ignore)
+    if unknown := ignored - LABELS.keys():
+        raise ValueError(f"Can't ignore {sorted(unknown)}: the codes are {', '.join(LABELS)}.")
+    findings = (obj if isinstance(obj, Result) else layout(obj)).findings
+    if failed := [f for f in findings if f.severity != "note" and f.code not in ignored]:
+        heading = f"The layout has {words.count(len(failed), 'problem')}."
+        raise ShardingError.listing(heading, [str(finding) for finding in failed])

@@ -17,8 +17,8 @@ from shardviz._core.hardware import chip_of
 from shardviz._core.program import Buffer, Collective, Program
 from shardviz._core.snapshot import Match
 from shardviz._inspect.findings.traffic import traffic_findings
-from shardviz._inspect.read.trees import require_finite
-from shardviz._inspect.traffic_totals import with_estimates
+from shardviz._inspect.program_totals import with_estimates
+from shardviz._inspect.read.leaves import require_finite
 from shardviz._models.members import is_module, is_torch_module
 from shardviz._planner.blueprints import blueprint, is_description
 from shardviz._planner.layouts import usual_sharder

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import jax
 import torch
 
-from shardviz._compat import torch_subclasses
+from shardviz._compat import torch_modes
 from shardviz._compat.jax_internals import outside_all_contexts
 from shardviz._compat.torch_modes import plain_torch
 
@@ -109,7 +109,7 @@ def wrap_strided(array: jax.Array, geometry: torch.Tensor, base: torch.Tensor) -
     import torchax
 
     with plain_torch(), torch.inference_mode(base.is_inference()):
-        tensor = torch_subclasses.dataless(torchax.tensor.Tensor, geometry, "meta")
+        tensor = torch_modes.dataless(torchax.tensor.Tensor, geometry, "meta")
     tensor.__init__(array, default_env())
     return tensor
 
@@ -142,7 +142,7 @@ def restate(tensor: JaxTensor, array: jax.Array, geometry: torch.Tensor) -> None
     """Stores an array of another shape or dtype, which torchax alone hides from `size()`."""
     restated = wrap_strided(array, geometry, tensor)
     with plain_torch():
-        torch_subclasses.set_data(tensor, restated)
+        torch_modes.set_data(tensor, restated)
     store(tensor, array)
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from shardviz._core.dtypes import dtype_name
 from shardviz._core.parsing import checked_count
+from shardviz._core.types import dtype_name
 
 REMAT = ("none", "dots", "full")
 

@@ -10,9 +10,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from shardviz._core import words
-from shardviz._core.dtypes import PACKED_BITS
 from shardviz._core.placement import Placement, Spec
-from shardviz._core.types import Kind, Shape
+from shardviz._core.types import PACKED_BITS, Kind, Shape
 
 MAX_PIECES = 2**17
 GATHERED = ".gathered"

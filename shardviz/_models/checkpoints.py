@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardviz._core import words
-from shardviz._core.dtypes import bits_of, dtype_name, is_float
+from shardviz._core.types import bits_of, dtype_name, is_float
 from shardviz._models.hub import FileMissing, Hub, header_dtypes, is_hub_name
 
 _MAX_HEADER_BYTES = 100 * 2**20

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from shardviz._compat.torch_modes import without_modes
-from shardviz._core.dtypes import bits_of, dtype_name
+from shardviz._core.types import bits_of, dtype_name
 from shardviz._models.checkpoints import read_json
 from shardviz._models.compat import transformers_loading
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from shardviz._core import words
-from shardviz._core.dtypes import ITEMSIZES, is_float
 from shardviz._core.placement import MAX_RANK, META, RANK, UNKNOWN, Placement
 from shardviz._core.snapshot import MAX_TENSORS, Snapshot
 from shardviz._core.tensor import TensorLayout
+from shardviz._core.types import ITEMSIZES, is_float
 from shardviz._models.compat.checkpoint_pickles import StoredTensor, stored_values
 
 _METADATA = ".metadata"

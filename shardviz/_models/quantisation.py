@@ -9,8 +9,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from shardviz._core import words
-from shardviz._core.dtypes import ITEMSIZES, bits_of, is_float
 from shardviz._core.tensor import TensorLayout
+from shardviz._core.types import ITEMSIZES, bits_of, is_float
 from shardviz._models.roles import Role
 from shardviz._models.structure import Structure
 

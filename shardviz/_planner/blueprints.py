@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from shardviz._core.dtypes import ITEMSIZES, dtype_name, is_float
 from shardviz._core.placement import META
 from shardviz._core.snapshot import MAX_TENSORS, Snapshot
 from shardviz._core.tensor import TensorLayout
-from shardviz._core.types import Tree
+from shardviz._core.types import ITEMSIZES, Tree, dtype_name, is_float
 from shardviz._inspect.inspection import inspect
+from shardviz._inspect.read.leaves import is_finite
 from shardviz._inspect.read.objects import Found
-from shardviz._inspect.read.trees import is_finite
 from shardviz._models import builtin_models, checkpoints, distributed_checkpoints
 from shardviz._models.builtin_shapes import tensors_of
 from shardviz._models.compat import transformers_facts

@@ -5,8 +5,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 from shardviz._core import words
-from shardviz._core.dtypes import dtype_name
 from shardviz._core.jobs import Training
+from shardviz._core.types import dtype_name
 from shardviz._core.words import quoted
 from shardviz._inspect.fixes.literals import sizes_code
 from shardviz._planner.planner import Planner, Terms

@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import lru_cache
 
 from shardviz._core import words
-from shardviz._core.dtypes import bits_of
 from shardviz._core.errors import ShardingError
 from shardviz._core.estimate import OVER, Estimate
 from shardviz._core.hardware import Chip, is_rented
 from shardviz._core.jobs import REMAT, Job, Serving, Training
+from shardviz._core.types import bits_of
 from shardviz._planner.device_state import DeviceState
 from shardviz._planner.device_work import device_work_of
 from shardviz._planner.rates import rates_of

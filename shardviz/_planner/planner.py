@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from shardviz._core.dtypes import bits_of
 from shardviz._core.hardware import CHIPS, chip_of
 from shardviz._core.jobs import Job, Serving, Training, checked_job
 from shardviz._core.parsing import is_batch_axis
 from shardviz._core.snapshot import Snapshot
+from shardviz._core.types import bits_of
 from shardviz._models.members import is_torch_module
 from shardviz._planner.blueprints import Blueprint, blueprint, is_description
 from shardviz._planner.device_state import device_state_of

@@ -15,7 +15,7 @@ from shardviz._core.placement import full_spec
 from shardviz._core.types import Tree
 from shardviz._inspect.inspection import inspect
 from shardviz._inspect.pairing import Parameters
-from shardviz._inspect.read.trees import require_finite
+from shardviz._inspect.read.leaves import require_finite
 from shardviz._sharding.compat.traced_layouts import laid_out_like
 from shardviz._sharding.sharders.specs import entries
 

@@ -1,4 +1,4 @@
-"""Moves the tensors of a module or pytree into shards."""
+"""Moves the tensors of a module or pytree into shards, and puts them back in their slots."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -15,13 +15,39 @@ from shardviz._core.placement import DELETED, META, UNKNOWN
 from shardviz._core.tensor import TensorLayout
 from shardviz._inspect.inspection import Inspection, inspect
 from shardviz._inspect.read.jax_arrays import read_mesh
+from shardviz._inspect.read.leaves import require_finite
 from shardviz._inspect.read.objects import Found
-from shardviz._inspect.read.trees import require_finite
-from shardviz._models.members import is_module, is_torch
+from shardviz._models.members import Slot, is_module, is_torch
 from shardviz._sharding import arrays
 from shardviz._sharding.sharders.assignment import Assignment, Sharder
 from shardviz._sharding.sharders.specs import entries, partition_spec
-from shardviz._sharding.slots import put
+
+
+def put(slots: Iterable[Slot], value: object) -> None:
+    for slot in slots:
+        if isinstance(slot.holder, tuple):
+            items = list(_latest_holder(slot))
+            items[slot.key] = value
+            put(slot.outer, getattr(slot.holder, "_make", type(slot.holder))(items))
+        elif isinstance(slot.holder, list | dict):
+            slot.holder[slot.key] = value
+        else:
+            flax_internals.set_nnx_value(slot.holder, value)
+
+
+def _latest_holder(slot: Slot) -> Any:
+    """A tuple is replaced whole, so an earlier `put` may have left a new one in its place."""
+    if not isinstance(slot.holder, tuple):
+        return slot.holder
+    outer = slot.outer[0]
+    try:
+        holder = _latest_holder(outer)
+        is_variable = flax_internals.is_nnx_variable(holder)
+        latest = flax_internals.nnx_value(holder) if is_variable else holder[outer.key]
+    except LookupError:  # the module has dropped it since
+        return slot.holder
+    is_alike = type(latest) is type(slot.holder) and len(latest) == len(slot.holder)
+    return latest if is_alike else slot.holder
 
 
 class Destinations(NamedTuple):

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
 from shardviz._compat.torch_modes import without_modes
-from shardviz._core.dtypes import bits_of, dtype_name, is_float
+from shardviz._core.types import bits_of, dtype_name, is_float
 from shardviz._inspect.inspection import inspect
 from shardviz._models.checkpoints import Checkpoint, read_json
 from shardviz._models.compat import transformers_facts

@@ -12,9 +12,8 @@ import torch
 from safetensors import safe_open
 
 from shardviz._core import words
-from shardviz._core.dtypes import PACKED_BITS, is_float
 from shardviz._core.placement import META
-from shardviz._core.types import Shape
+from shardviz._core.types import PACKED_BITS, Shape, is_float
 from shardviz._inspect.read.objects import Found
 from shardviz._models.checkpoints import Checkpoint, Entry
 from shardviz._models.compat import transformers_facts, transformers_loading

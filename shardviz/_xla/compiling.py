@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
+from tqdm.auto import tqdm
 
 from shardviz._core import words
 from shardviz._core.errors import warn
@@ -25,8 +26,50 @@ from shardviz._xla.compat import hlo_dump
 from shardviz._xla.compat.chosen_shardings import when_chosen
 from shardviz._xla.hlo.dumps import read_dump
 from shardviz._xla.hlo.parser import CutShort
-from shardviz._xla.progress import Progress
 from shardviz._xla.shapes import Arguments, path_name, placed, widest_mesh
+
+_STARTS = {
+    "Tracing": 0,
+    "Lowering": 15,
+    "Partitioning": 20,
+    "Optimising": 25,
+    "Generating code": 45,
+}
+
+
+class Progress:
+    def __init__(self, shown: bool, rounds: int = 1) -> None:
+        self._bar = tqdm(
+            desc="Tracing",
+            total=100 * rounds,
+            bar_format="{l_bar}{bar}| {elapsed}",
+            disable=not shown,
+            miniters=0,
+        )
+        self._start, self._subject = 0, ""
+
+    def begin(self, number: int, subject: str) -> None:
+        self._start, self._subject = 100 * number, subject
+        if not self._bar.disable:
+            self._bar.n = min(self._bar.n, self._start)
+        self.stage("Tracing")
+
+    def stage(self, name: str, share: float = 0) -> None:
+        """`share` is how much of tracing is done."""
+        if not self._bar.disable:
+            self._bar.set_description(name + self._subject, refresh=False)
+            done = self._start + _STARTS[name] + int(share * _STARTS["Lowering"])
+            self._bar.update(max(0, done - self._bar.n))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is None and not self._bar.disable:
+            self._bar.set_description("Compiling", refresh=False)
+            self._bar.update(self._bar.total - self._bar.n)
+        self._bar.close()
+
 
 Function = Callable[..., Any]
 

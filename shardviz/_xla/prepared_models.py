@@ -15,7 +15,7 @@ from shardviz._planner.blueprints import blueprint, described_model
 from shardviz._planner.layouts import usual_sharder
 from shardviz._sharding.static_values import partition
 from shardviz._torch.compat import jax_precision
-from shardviz._torch.ops import activation_axes
+from shardviz._torch.ops import known_shardings
 from shardviz._torch.prepare.install import install, placement_on
 from shardviz._torch.prepare.placer import Placer, batch_shardings, example_count
 from shardviz._xla.compiling import Function, Request
@@ -53,7 +53,7 @@ def trace_prepared(
         keeps_result=True,
     )
     arrays = (tensor.value.jax() for tensor in found.found if is_on_jax(tensor.value))
-    with activation_axes.assumed(placement.axes), jax_precision.keeping(arrays):
+    with known_shardings.assuming_axes(placement.axes), jax_precision.keeping(arrays):
         program = trace_module(model, method, request)
 
     def is_planned(gather: Gather) -> bool:

@@ -16,13 +16,12 @@ from shardviz._inspect.inspection import inspect, snapshot_of
 from shardviz._inspect.read.objects import Found
 from shardviz._inspect.read.variables import variables_for
 from shardviz._sharding import moving
-from shardviz._torch.ops import weight_layouts
+from shardviz._torch.ops import known_shardings
 from shardviz._torch.runtime.modules.batch_split import is_batch_kept_split
 from shardviz._torch.runtime.modules.jittable import unwrapped
 from shardviz._torch.runtime.modules.module_state import restorer
-from shardviz._xla.compiling import Function, Request, compile_call
+from shardviz._xla.compiling import Function, Progress, Request, compile_call
 from shardviz._xla.layer_scaling import block_of, extended, repeated_layers, sample_sizes, scaled
-from shardviz._xla.progress import Progress
 from shardviz._xla.shapes import Arguments, placed, shape_of
 from shardviz._xla.torch_calls import ModuleCall, is_trainable
 
@@ -158,7 +157,7 @@ def _shortened(
     try:
         for stack in stacks:
             del subject.model.get_submodule(stack.name)[stack.compiled :]  # type: ignore[operator]
-        with weight_layouts.assumed(layouts):
+        with known_shardings.assuming_weights(layouts):
             yield ModuleCall(subject.model, subject.method, progress), request
     finally:
         restore()

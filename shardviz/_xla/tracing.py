@@ -15,9 +15,8 @@ from shardviz._inspect.read.variables import parameter_names
 from shardviz._models.members import is_module, is_torch, is_torch_module
 from shardviz._sharding import moving
 from shardviz._sharding.compat import tpu_compiler
-from shardviz._xla.compiling import Function, Request, compile_call
+from shardviz._xla.compiling import Function, Progress, Request, compile_call
 from shardviz._xla.nnx_modules import ModuleNames
-from shardviz._xla.progress import Progress
 from shardviz._xla.shapes import Arguments, shape_of
 
 if TYPE_CHECKING:

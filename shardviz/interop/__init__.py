@@ -1,6 +1,5 @@
 """Views, calls and transforms between torch and JAX, under the names of `torchax.interop`."""
 
-from shardviz._torch.runtime.autograd import j2t_autograd
 from shardviz._torch.runtime.crossing import (
     call_jax,
     call_torch,
@@ -14,6 +13,7 @@ from shardviz._torch.runtime.modules.module_state import extract_all_buffers, se
 from shardviz._torch.runtime.transforms import (
     fori_loop,
     gradient_checkpoint,
+    j2t_autograd,
     jax_jit,
     jax_shard_map,
     jax_value_and_grad,

@@ -11,7 +11,7 @@ from shardviz._core.program import Collective, Program, Work
 from shardviz._core.remedies import Remedy
 from shardviz._core.snapshot import Snapshot
 from shardviz._core.tensor import TensorLayout
-from shardviz._inspect.findings import compiled_memory
+from shardviz._inspect.findings import capacity
 from shardviz._inspect.findings.heads import cut_heads
 from shardviz._inspect.findings.wording import finding, subject
 from shardviz._inspect.fixes import with_fixes
@@ -33,9 +33,9 @@ def traffic_findings(program: Program) -> list[Finding]:
         _batch_unsplit,
         _replicated_gradients,
         _attention_gathers,
-        compiled_memory.over_capacity,
-        compiled_memory.large_temporary,
-        compiled_memory.heavy_traffic,
+        capacity.program_over_capacity,
+        capacity.large_temporary,
+        capacity.heavy_traffic,
     )
     found = (each for check in checks for each in check(program))
     return with_fixes(found, program.model or program.inputs, program=program)

@@ -16,8 +16,7 @@ from shardviz._core.snapshot import ALL_ARRAYS, Snapshot, Variable
 from shardviz._core.tensor import GATHERED, TensorLayout
 from shardviz._core.words import mesh_slice, quoted
 from shardviz._inspect.fixes.for_layouts import LayoutFixes
-from shardviz._inspect.fixes.globs import Globs
-from shardviz._inspect.fixes.literals import commented
+from shardviz._inspect.fixes.literals import Globs, commented
 from shardviz._inspect.pairing import is_gradient, parameter_of
 from shardviz._inspect.suggestions import Suggester, storage_axes
 

@@ -13,8 +13,8 @@ from shardviz._core.snapshot import Snapshot, Variable
 from shardviz._core.tensor import Holder, TensorLayout
 from shardviz._core.types import TRAINING_KINDS
 from shardviz._core.words import quoted
-from shardviz._inspect.fixes.globs import Globs
 from shardviz._inspect.fixes.literals import (
+    Globs,
     commented,
     mesh_code,
     sizes_code,

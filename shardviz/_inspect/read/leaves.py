@@ -1,8 +1,8 @@
-"""Finds every tensor in an object, under its dotted name."""
+"""Finds every tensor in an object, under its dotted name. It opens pytrees one level at a time."""
 
 import dataclasses
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -11,7 +11,6 @@ import jax
 
 from shardviz._compat import flax_internals
 from shardviz._core.snapshot import MAX_TENSORS
-from shardviz._inspect.read import trees
 from shardviz._models.compat import transformers_facts
 from shardviz._models.members import (
     Member,
@@ -21,6 +20,37 @@ from shardviz._models.members import (
     is_torch_module,
     is_torch_optimizer,
 )
+
+
+def children(node: object) -> list[tuple[Any, Any]] | None:
+    """Each child of a pytree node with its path, or None for a leaf."""
+    is_root = iter([True])
+    parts, _ = jax.tree_util.tree_flatten_with_path(node, lambda _: not next(is_root, False))
+    return None if parts and not parts[0][0] else parts
+
+
+def is_finite(tree: object, is_leaf: Callable[[object], bool] | None = None) -> bool:
+    """False if it holds itself, or is too deep for JAX.
+
+    JAX fails on such a tree, and leaves the interpreter with almost no room for recursion.
+    """
+    level = [tree]
+    for _ in range(sys.getrecursionlimit() // 4):
+        nodes = (node for node in level if not (is_leaf and is_leaf(node)))
+        below = (part for node in nodes for _, part in children(node) or ())
+        level = list({id(part): part for part in below if not hasattr(part, "shape")}.values())
+        if not level:
+            return True
+    return False
+
+
+def require_finite(tree: object, is_leaf: Callable[[object], bool] | None = None) -> None:
+    if not is_finite(tree, is_leaf):
+        raise ValueError(
+            f"This {type(tree).__name__} holds itself, or is nested hundreds deep, so JAX can't "
+            "take it as a pytree. Pass a part that has only the tensors."
+        )
+
 
 Modules = dict[str, Any]
 """Torch and NNX modules by name."""
@@ -93,25 +123,23 @@ def is_readable(value: object) -> bool:
         return True
     if is_tensor(value) or is_module(value) or is_torch_optimizer(value):
         return True
-    return transformers_facts.is_cache_or_layer(value) or trees.children(value) is not None
+    return transformers_facts.is_cache_or_layer(value) or children(value) is not None
 
 
 @cache
-def _torch_modules() -> ModuleType:
-    """Loaded only once a torch module has been met, so that JAX-only use never imports torch."""
-    from shardviz._inspect.read import torch_modules
+def _torch_objects() -> ModuleType:
+    """Loaded only once a torch object has been met, so that JAX-only use never imports torch."""
+    from shardviz._inspect.read import torch_objects
 
-    return torch_modules
+    return torch_objects
 
 
 def _children(member: Member, modules: Modules | None, optimizers: bool) -> Iterable[Member]:
     value = member.value
     if is_torch_module(value):
-        return _torch_modules().children(member, lambda inner: leaves(inner, modules))
+        return _torch_objects().module_parts(member, lambda inner: leaves(inner, modules))
     if optimizers and is_torch_optimizer(value):
-        from shardviz._inspect.read import torch_optimizers
-
-        return torch_optimizers.children(member)
+        return _torch_objects().optimizer_state(member)
     if transformers_facts.is_cache_or_layer(value):
         cache = member._replace(kind="cache")
         return (
@@ -164,7 +192,7 @@ def _container_children(member: Member) -> Iterable[Member]:
 
 def _fields(value: object) -> Iterable[tuple[object, object]]:
     """The parts of a registered pytree node, a dataclass or a namespace."""
-    if (parts := trees.children(value)) is not None:
+    if (parts := children(value)) is not None:
         return ((jax.tree_util.keystr(path, simple=True), part) for path, part in parts)
     if dataclasses.is_dataclass(value):
         return ((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value))

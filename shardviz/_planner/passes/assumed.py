@@ -4,8 +4,8 @@ import math
 import re
 from collections.abc import Mapping
 
-from shardviz._core.dtypes import is_float
 from shardviz._core.tensor import TensorLayout
+from shardviz._core.types import is_float
 from shardviz._models.roles import Role
 from shardviz._models.structure import Structure
 from shardviz._planner.passes.graph import Graph, Value

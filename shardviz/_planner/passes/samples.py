@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from shardviz._core.dtypes import dtype_name, is_float
-from shardviz._core.types import Shape, Tree
+from shardviz._core.types import Shape, Tree, dtype_name, is_float
 from shardviz._models.members import is_tensor
 from shardviz._planner.passes.graph import Graph, Value
 

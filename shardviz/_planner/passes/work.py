@@ -10,8 +10,8 @@ import jax
 
 from shardviz._compat import flax_internals
 from shardviz._core import words
-from shardviz._core.dtypes import ITEMSIZES, is_float
 from shardviz._core.jobs import Job, Serving
+from shardviz._core.types import ITEMSIZES, is_float
 from shardviz._inspect.read.leaves import Modules, leaves
 from shardviz._models.members import is_torch_module
 from shardviz._planner.blueprints import (

@@ -24,15 +24,47 @@ from shardviz._compat import patches
 from shardviz._compat.patches import Replacement, ScopedPatch
 from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax, is_torchax_tensor, store, stored
 from shardviz._models.compat import transformers_experts
-from shardviz._torch.compat import (
-    torch_patches,
-    torchax_ops,
-    torchax_promotion,
-    torchax_shortcut,
-    xla_scatter,
-)
-from shardviz._torch.compat.aten_ops import Args, Kwargs
+from shardviz._torch.compat import torch_patches, torchax_ops, torchax_promotion, xla_scatter
+from shardviz._torch.compat.aten_ops import CAST, Args, Kwargs, Op, is_aten
+from shardviz._torch.compat.torchax_ops import stand_in
 from shardviz._torch.compat.torchax_state import draw_key, key_from
+
+_SCALARS = (int, float, bool, str, type(None), torch.dtype)
+
+
+def plain_lowering(env: Environment, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The JAX function for an aten op, if all that torchax would do is unwrap and call it.
+
+    torchax walks the arguments five times to learn that, which takes longer than tracing the op.
+    """
+    if not (is_aten(func) and args and type(args[0]) is Tensor) or func is CAST:
+        return None
+    op = stand_in(env, func) or env._ops.get(func) or env._ops.get(func.overloadpacket)
+    if (
+        op is None
+        or op.needs_env
+        or not op.is_jax_function
+        or func is torch.ops.aten.lift_fresh.default
+    ):
+        return None
+    if env.param.autocast_dtype is not None or env.config.debug_accuracy_for_each_op:
+        return None
+    values = (v for arg in (*args, *kwargs.values()) for v in (arg if type(arg) is list else [arg]))
+    is_flat = all(type(value) in _SCALARS for value in values if type(value) is not Tensor)
+    return op.func if is_flat else None
+
+
+def run(lowering: Callable[..., Any], op: Op, args: Args, kwargs: Kwargs) -> Any:
+    def unwrapped(value: Any) -> Any:
+        if type(value) is list:
+            return list(map(unwrapped, value))
+        return value.jax() if type(value) is Tensor else value
+
+    env = torchax.default_env()
+    with jax.named_scope(op.name()):
+        result = lowering(*map(unwrapped, args), **{k: unwrapped(v) for k, v in kwargs.items()})
+        return Tensor(result, env) if isinstance(result, jax.Array) else env.j2t_iso(result)
+
 
 LeftToTorch = OperatorNotFound
 """Raised for a torch function, it has torch run the function, which then calls aten ops."""
@@ -171,8 +203,8 @@ def lower(func: Any, args: Args, kwargs: Kwargs) -> Any:
     try:
         env = torchax.default_env()
         args, kwargs, dtype = torchax_promotion.promoted(func, args, kwargs)
-        if lowering := torchax_shortcut.plain_lowering(env, func, args, kwargs):
-            result = torchax_shortcut.run(lowering, func, args, kwargs)
+        if lowering := plain_lowering(env, func, args, kwargs):
+            result = run(lowering, func, args, kwargs)
         else:
             result = _dispatch(env, func, (), args, dict(kwargs))
         return torchax_promotion.typed(result, dtype)

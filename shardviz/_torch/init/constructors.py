@@ -11,7 +11,7 @@ import torch
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
-from shardviz._compat import torch_modes, torch_subclasses
+from shardviz._compat import torch_modes
 from shardviz._core import words
 from shardviz._core.errors import ShardingError
 from shardviz._core.placement import META
@@ -37,7 +37,7 @@ def initialize(build: Callable[[], Any], mesh: Mesh, sharder: Sharder, seed: int
         except Unreproducible as error:
             raise _refusal(f"the constructor: {error}") from error
         except RuntimeError as error:
-            if not torch_subclasses.is_refused_subclass(error):
+            if not torch_modes.is_refused_subclass(error):
                 raise
             raise _refusal("the constructor makes a lazy or other subclass of Tensor") from error
         if not isinstance(model, torch.nn.Module):

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 
-from shardviz._compat import torch_subclasses
+from shardviz._compat import torch_modes
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._torch.compat import aten_ops
 from shardviz._torch.compat.aten_ops import Op
@@ -37,11 +37,11 @@ class Deferred(torch.Tensor):
     __slots__ = ("shared", "twin")
     shared: Storage
     twin: torch.Tensor  # a meta tensor of the same geometry
-    __torch_function__ = torch_subclasses.NO_TORCH_FUNCTION
+    __torch_function__ = torch_modes.NO_TORCH_FUNCTION
 
     @staticmethod
     def __new__(cls: type[Self], twin: torch.Tensor, shared: Storage) -> Self:
-        self = torch_subclasses.dataless(cls, twin, "cpu")
+        self = torch_modes.dataless(cls, twin, "cpu")
         self.twin, self.shared = twin, shared
         return self
 
@@ -55,11 +55,11 @@ class Deferred(torch.Tensor):
 
     def view_as_twin(self, twin: torch.Tensor) -> "Deferred":
         view = Deferred(twin, self.shared)
-        torch_subclasses.share_storage(view, self)
+        torch_modes.share_storage(view, self)
         return view
 
     def become(self, other: "Deferred") -> None:
-        torch_subclasses.set_data(self, other)
+        torch_modes.set_data(self, other)
         self.twin, self.shared = other.twin, other.shared
 
     def read(self) -> Node:

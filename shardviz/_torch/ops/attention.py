@@ -18,8 +18,8 @@ from shardviz._compat import jax_internals
 from shardviz._compat.torchax_tensors import JaxTensor
 from shardviz._torch.compat import causal_bias, torchax_state
 from shardviz._torch.compat.jax_precision import x64
-from shardviz._torch.compat.transformers_masks import Pattern, pattern_of
-from shardviz._torch.ops import activation_axes
+from shardviz._torch.compat.transformers_hooks import Pattern, pattern_of
+from shardviz._torch.ops import known_shardings
 from shardviz._torch.ops.lowerings import on_arrays
 
 _QUERIES_AT_A_TIME = 256
@@ -76,7 +76,7 @@ def attend(
     is_as_made = mask is not None and q.ndim == 4 and mask.shape[-2:] == (q.shape[2], k.shape[2])
     if mask is not None and is_as_made and not is_causal and (known := pattern_of(mask)):
         pattern, mask = known, None
-    axes = activation_axes.current()
+    axes = known_shardings.current_axes()
     on_tpus = axes is not None and axes.mesh.devices.flat[0].platform == "tpu"
     if axes and on_tpus and mask is None and not dropout and _suits_kernel(q, k, v, pattern):
         return flash(q, k, v, pattern, scale, axes)
@@ -164,7 +164,7 @@ def flash(
     v: jax.Array,
     pattern: Pattern,
     scale: float,
-    axes: activation_axes.ActivationAxes,
+    axes: known_shardings.ActivationAxes,
     interpret: bool = False,
 ) -> jax.Array:
     """JAX's splash kernel, on each device's own examples and heads."""

@@ -18,7 +18,7 @@ from shardviz._compat.torchax_tensors import wrap
 from shardviz._core.placement import full_spec
 from shardviz._models.compat import transformers_experts
 from shardviz._sharding.torch_conversion import array_of
-from shardviz._torch.ops import weight_layouts
+from shardviz._torch.ops import known_shardings
 from shardviz._torch.ops.lowerings import grouped_matmul, on_arrays
 
 Axes = tuple[str, ...]
@@ -78,7 +78,7 @@ def _on_each_device(function: Function, split: _Split, stacks: int) -> Function:
 def _split_for(module: Any, weight: Any, token_count: int) -> _Split:
     """Any other axis that shards the weights is taken for FSDP's, and they are gathered over it."""
     names = transformers_experts.weight_names(module)
-    up, down = (weight_layouts.of_parameter(module, name) for name in names)
+    up, down = (known_shardings.of_parameter(module, name) for name in names)
     if not (up and down and jax_internals.is_being_compiled(weight)):
         return _Split()
     mesh = jax.typeof(weight).sharding.mesh

@@ -15,7 +15,7 @@ from shardviz._compat import jax_internals, torch_internals
 from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax, wrap
 from shardviz._sharding.torch_conversion import array_of
 from shardviz._torch.compat import torchax_hooks
-from shardviz._torch.ops import op_checks
+from shardviz._torch.ops import checks
 from shardviz._torch.ops.inplace import aliases
 from shardviz._torch.ops.inplace.resharding import is_traced
 
@@ -105,9 +105,7 @@ def _cross_entropy(
     is_labels = not target.is_floating_point() and input.shape[:1] + input.shape[2:] == target.shape
     if not (is_plain and is_labels and input.ndim > 1 and reduction in ("mean", "sum", "none")):
         raise torchax_hooks.LeftToTorch
-    op_checks.require_in_range(
-        "cross_entropy", array_of(target), input.shape[1], ignored=ignore_index
-    )
+    checks.require_in_range("cross_entropy", array_of(target), input.shape[1], ignored=ignore_index)
     return on_arrays(partial(_losses, ignored=ignore_index, reduction=reduction), input, target)
 
 
@@ -147,7 +145,7 @@ def embedding(
 ) -> JaxTensor:
     """The aten op. torchax ignores the frequencies, and clears the padding's row by a scatter."""
     ids = array_of(indices)
-    op_checks.require_rows(ids, len(weight))
+    checks.require_rows(ids, len(weight))
     # interop's jit collects no checks, so there a bad id gives NaN, and none wraps around.
     rows = jnp.take(weight.jax(), jnp.where(ids < 0, len(weight), ids), axis=0)
     constant = jax.lax.stop_gradient(rows)
@@ -163,7 +161,7 @@ def _one_hot(tensor: JaxTensor, num_classes: int = -1) -> JaxTensor:
     labels = tensor.jax()
     if num_classes == -1:
         num_classes = int(labels.max()) + 1
-    op_checks.require_in_range("one_hot", labels, num_classes)
+    checks.require_in_range("one_hot", labels, num_classes)
     return wrap(jax.nn.one_hot(labels, num_classes, dtype=int))
 
 
@@ -172,10 +170,10 @@ def _take_along_dim(input: JaxTensor, indices: JaxTensor, dim: int | None = None
     if indices.dtype is torch.int64 and is_on_jax(indices):
         raise torchax_hooks.LeftToTorch
     if dim is None:
-        op_checks.require_in_range("take_along_dim", array_of(indices), input.numel())
+        checks.require_in_range("take_along_dim", array_of(indices), input.numel())
         return on_arrays(lambda x, index: jnp.take(x, index.ravel()), input, indices)
     size = input.shape[dim]
-    op_checks.require_in_range("take_along_dim", array_of(indices), size, lowest=-size)
+    checks.require_in_range("take_along_dim", array_of(indices), size, lowest=-size)
     return on_arrays(partial(jnp.take_along_axis, axis=dim), input, indices)
 
 
@@ -183,7 +181,7 @@ def _is_all_true(condition: JaxTensor) -> Any:
     """A traced check passes for now, and the program's caller raises if it has failed."""
     if not is_traced(passed := condition.jax().all()):
         return np.bool(passed)
-    op_checks.require_all_true(passed)
+    checks.require_all_true(passed)
     return np.True_
 
 
@@ -199,7 +197,7 @@ def _searchsorted(
     """torchax's takes no option, and only one sequence."""
     rows = jnp.asarray(array_of(sorted_sequence))
     if sorter is not None:
-        op_checks.require_in_range("searchsorted's sorter", array_of(sorter), rows.shape[-1])
+        checks.require_in_range("searchsorted's sorter", array_of(sorter), rows.shape[-1])
         rows = jnp.take_along_axis(rows, array_of(sorter), -1)
     search = partial(jnp.searchsorted, side=side or ("right" if right else "left"))
     for _ in range(rows.ndim - 1):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import torch
 
 from shardviz._compat import torch_internals
-from shardviz._compat.torch_subclasses import past_subclasses
+from shardviz._compat.torch_modes import past_subclasses
 from shardviz._torch.compat import jax_precision, torch_dynamo
 from shardviz._torch.ops.inplace import aliases
 from shardviz._torch.prepare.tensors.mesh_tensor import MeshTensor, gradient_of

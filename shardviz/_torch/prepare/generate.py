@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardviz._torch.compat import transformers_generation as facts
 from shardviz._torch.compat.aten_ops import Args, Kwargs
 from shardviz._torch.compat.transformers_trees import decoder_part, is_cache
-from shardviz._torch.ops import activation_axes
+from shardviz._torch.ops import known_shardings
 from shardviz._torch.prepare.capture.purity import Impure
 from shardviz._torch.prepare.tensors.mesh_tensor import MeshTensor
 
@@ -88,7 +88,7 @@ class _Split:
 
     @staticmethod
     def hold(array: jax.Array) -> jax.Array:
-        axes = activation_axes.current()
+        axes = known_shardings.current_axes()
         assert axes is not None
         spec = axes.dividing(axes.batch, len(array)), axes.dividing(axes.tensor, array.shape[1])
         return jax.lax.with_sharding_constraint(

@@ -14,13 +14,12 @@ from shardviz._sharding.sharders.assignment import Sharder
 from shardviz._sharding.sharders.parallel import activation_split
 from shardviz._torch.compat import torch_disguise
 from shardviz._torch.compat.transformers_generation import CACHE_MAKER
-from shardviz._torch.ops.activation_axes import ActivationAxes
+from shardviz._torch.ops.known_shardings import ActivationAxes
 from shardviz._torch.prepare import clipping, generate, processes, saving
 from shardviz._torch.prepare.forward import Preparation, PreparedForward
-from shardviz._torch.prepare.optimizers import prepare_optimizer, serve_optimizers_of
+from shardviz._torch.prepare.optimizers import RULES, prepare_optimizer, serve_optimizers_of
 from shardviz._torch.prepare.placer import Placer
 from shardviz._torch.prepare.tensors.mesh_tensor import MeshTensor
-from shardviz._torch.prepare.updates import RULES
 from shardviz._torch.runtime.modules.jittable import unwrapped
 
 

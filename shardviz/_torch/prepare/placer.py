@@ -16,15 +16,15 @@ from shardviz._core.types import Kind
 from shardviz._inspect.inspection import Inspection, inspect
 from shardviz._inspect.read.jax_arrays import read_mesh
 from shardviz._models.members import Member
-from shardviz._sharding import arrays, moving, slots
+from shardviz._sharding import arrays, moving
 from shardviz._sharding.compat import tpu_compiler
 from shardviz._sharding.sharders.assignment import Assignment, Sharder
 from shardviz._sharding.sharders.specs import partition_spec
 from shardviz._sharding.torch_conversion import array_of
 from shardviz._torch.compat import jax_precision
-from shardviz._torch.ops.activation_axes import ActivationAxes
+from shardviz._torch.ops.known_shardings import ActivationAxes
 from shardviz._torch.prepare import processes
-from shardviz._torch.prepare.tensors import host_views, identities, shared_memory
+from shardviz._torch.prepare.tensors import host_views, identities
 from shardviz._torch.prepare.tensors.mesh_tensor import HELD, MeshTensor
 
 
@@ -75,7 +75,7 @@ class Placer:
             and not (t.layout.placement.mesh == own and is_on_jax(t.value))
             and (attributes or is_on_jax(t.value) or t.layout.kind != "attribute")
         }
-        twins = shared_memory.detached_twins(model) if strays else []
+        twins = identities.detached_twins(model) if strays else []
         if strays:
             processes.require_same_weights(
                 self.mesh, {t.layout.name: t.value for t in found.found if t.layout.name in strays}
@@ -89,7 +89,7 @@ class Placer:
                 setattr(MeshTensor.adopt(leaf.value), HELD, True)
                 _widen(leaf.value)
         for twin, name in twins:
-            slots.put(twin.slots, model.get_parameter(name).detach())
+            moving.put(twin.slots, model.get_parameter(name).detach())
         return found
 
     def followers(self, model: Inspection, kind: Kind) -> dict[str, NamedSharding]:

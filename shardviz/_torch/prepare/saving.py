@@ -23,7 +23,7 @@ from jax.sharding import Mesh
 
 from shardviz._compat.torchax_tensors import is_on_jax
 from shardviz._sharding.torch_conversion import to_host
-from shardviz._torch.compat import transformers_saving
+from shardviz._torch.compat import transformers_hooks
 from shardviz._torch.prepare import processes
 from shardviz._torch.prepare.placer import Placer
 
@@ -200,7 +200,7 @@ def _save(mesh: Mesh, folder: Path, write: Callable[[str], Any]) -> Any:
             else:
                 scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if mesh.is_multi_process:
-            stack.enter_context(transformers_saving.files_written_by(partial(_write_once, mesh)))
+            stack.enter_context(transformers_hooks.files_written_by(partial(_write_once, mesh)))
         result = write(str(scratch))
         if is_first:
             _commit(scratch, folder)

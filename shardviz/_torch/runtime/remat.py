@@ -10,7 +10,7 @@ import torch
 from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax, store, wrap
 from shardviz._inspect.read.leaves import leaves
 from shardviz._sharding.static_values import partition
-from shardviz._torch.compat import transformers_outputs
+from shardviz._torch.compat import transformers_hooks
 from shardviz._torch.ops import checks
 from shardviz._torch.ops.inplace import aliases
 from shardviz._torch.runtime import host_tensors
@@ -24,7 +24,7 @@ def checkpoint(
     """What the function leaves in its arguments or its module is carried out of the transform."""
     outer = _tensors_in(function, args, kwargs)
     tensors = list(outer.values())
-    before, lists = [tensor.jax() for tensor in tensors], transformers_outputs.collected()
+    before, lists = [tensor.jax() for tensor in tensors], transformers_hooks.collected()
     lengths = list(map(len, lists))
     rebuild: Callable[[Any], Any]
     made: list[checks.Check]

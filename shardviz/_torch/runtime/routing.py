@@ -15,7 +15,7 @@ from shardviz._torch.compat import aten_ops, jax_precision, torch_autocast, torc
 from shardviz._torch.compat.aten_ops import Args, Kwargs
 from shardviz._torch.compat.torchax_hooks import LeftToTorch
 from shardviz._torch.ops import attention, autocast, lowerings, no_grad, recurrent
-from shardviz._torch.ops.inplace import aliases, indexing
+from shardviz._torch.ops.inplace import aliases, writes
 from shardviz._torch.ops.inplace import aten as inplace_ops
 from shardviz._torch.ops.inplace.resharding import is_traced
 from shardviz._torch.runtime import custom_gradients, host_tensors
@@ -111,9 +111,9 @@ def _function(func: Any, args: Args, kwargs: Kwargs) -> Any:
         store(args[0], jax.lax.stop_gradient(args[0].jax()))
         return args[0]
     if func is torch.Tensor.__getitem__ and is_on_jax(args[0]):
-        return indexing.get(*args)
+        return writes.get(*args)
     if func is torch.Tensor.__getitem__ and any(map(is_on_jax, aten_ops.tensors_in(args[1]))):
-        return indexing.get(wrap(jnp.asarray(array_of(args[0]))), args[1])
+        return writes.get(wrap(jnp.asarray(array_of(args[0]))), args[1])
     if func is torch.Tensor.register_hook and is_on_jax(args[0]) and is_traced(args[0].jax()):
         return custom_gradients.register_hook(*args, **kwargs)
     if "out" in kwargs:

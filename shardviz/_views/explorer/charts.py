@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from shardviz._core import words
 from shardviz._core.estimate import OVER, Estimate
 from shardviz._views.page import Beside, Block, Line, Span, muted, swatch
-from shardviz._views.parts.budget import PART_COLORS
+from shardviz._views.parts.memory_bars import PART_COLORS
 from shardviz._views.render import html
 
 _WIDTH, _HEIGHT = 460, 170

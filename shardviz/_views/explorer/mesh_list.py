@@ -16,7 +16,7 @@ from shardviz._views.explorer.outcomes import Planned
 from shardviz._views.explorer.state import BY_ZERO
 from shardviz._views.page import Beside, Block, Line, Stack, muted, swatch
 from shardviz._views.pages import ranking_page
-from shardviz._views.parts.budget import PART_COLORS, stacked_bar
+from shardviz._views.parts.memory_bars import PART_COLORS, stacked_bar
 from shardviz._views.render import html
 
 Axes = tuple[tuple[str, int], ...]

@@ -14,7 +14,7 @@ from shardviz._core.placement import Spec, spec_code
 from shardviz._core.snapshot import Snapshot
 from shardviz._core.types import TRAINING_KINDS
 from shardviz._core.words import quoted
-from shardviz._inspect.fixes.globs import Globs
+from shardviz._inspect.fixes.literals import Globs
 from shardviz._planner.code import plan_code
 from shardviz._planner.estimates import Indivisible
 from shardviz._planner.planner import Terms

@@ -24,9 +24,8 @@ from shardviz._views.page import (
     Table,
     muted,
 )
-from shardviz._views.parts.grids import GridMaker, split_over
+from shardviz._views.parts.grids import MAX_ROWS, GridMaker, shape_line, split_over
 from shardviz._views.parts.notices import notices
-from shardviz._views.parts.rows import MAX_ROWS, shape_line
 
 _REASON_WIDTH, _REASON_LINES = 16, 6
 

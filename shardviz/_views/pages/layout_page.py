@@ -29,11 +29,15 @@ from shardviz._views.page import (
     muted,
 )
 from shardviz._views.parts import verdicts
-from shardviz._views.parts.budget import budget, usage
-from shardviz._views.parts.grids import GridMaker
-from shardviz._views.parts.memory_map import memory_map
+from shardviz._views.parts.grids import (
+    GridMaker,
+    grouped_rows,
+    left_out_by_match,
+    literal_names,
+    shape_line,
+)
+from shardviz._views.parts.memory_bars import budget, memory_map, usage
 from shardviz._views.parts.notices import marks, notices
-from shardviz._views.parts.rows import grouped_rows, left_out_by_match, literal_names, shape_line
 
 BAR_COLOR = "#8fa1ba"
 _COLUMNS = (

@@ -23,7 +23,7 @@ from shardviz._views.page import (
     swatch,
 )
 from shardviz._views.parts import verdicts
-from shardviz._views.parts.budget import PART_COLORS, stacked_bar
+from shardviz._views.parts.memory_bars import PART_COLORS, stacked_bar
 from shardviz._views.parts.notices import notices
 
 NOT_SEARCHED = "Pipeline and context parallelism are not searched."

@@ -11,7 +11,7 @@ from shardviz._core.program import Collective, Program
 from shardviz._core.snapshot import Match, name_pattern
 from shardviz._core.tensor import TensorLayout
 from shardviz._inspect.folding import Fold, fold
-from shardviz._inspect.traffic_totals import totals
+from shardviz._inspect.program_totals import totals
 from shardviz._views.legend import Legend
 from shardviz._views.page import (
     Bar,
@@ -28,10 +28,9 @@ from shardviz._views.page import (
     muted,
 )
 from shardviz._views.pages.layout_page import BAR_COLOR, tensor_facts
-from shardviz._views.parts import peak_memory
-from shardviz._views.parts.grids import GridMaker
+from shardviz._views.parts import memory_bars
+from shardviz._views.parts.grids import MAX_ROWS, GridMaker, grouped_rows, shape_line
 from shardviz._views.parts.notices import marks, notices
-from shardviz._views.parts.rows import MAX_ROWS, grouped_rows, shape_line
 
 _MOST_OPEN = 12
 OUTPUT = ".output"  # gives a layer a row among those of its parts
@@ -59,9 +58,9 @@ def trace_page(program: Program, findings: Sequence[Finding], match: Match | Non
         summary.append(
             f"an estimated {words.duration(seconds)} of traffic on a {program.chip.name}"
         )
-    verdict = (peak_memory.peak(program), *peak_memory.scaling(program))
+    verdict = (memory_bars.peak(program), *memory_bars.scaling(program))
     found = (notices(findings, _tick(program)), *matched_only(match))
-    memory = (*peak_memory.largest_buffers(program, match), *peak_memory.along_the_program(program))
+    memory = (*memory_bars.largest_buffers(program, match), *memory_bars.along_the_program(program))
     traffic = (
         _totals(program),
         caveat(program),

@@ -21,7 +21,7 @@ from shardviz._views.page import (
     muted,
     swatch,
 )
-from shardviz._views.parts.budget import PART_COLORS, stacked_bar
+from shardviz._views.parts.memory_bars import PART_COLORS, stacked_bar
 
 _WORK_COLORS = {"compute": "#3f9aa5", "recomputation": "#a5d0d6", "memory traffic": "#9d8fd6"}
 _AXIS_COLORS = {"data": "#e3b23c", "model": "#dc6f3a", "expert": "#c9578f", "replica": "#a38456"}

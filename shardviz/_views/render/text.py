@@ -1,8 +1,12 @@
-"""Renders a page for a terminal."""
+"""Renders a page for a terminal, and plain rows as CSV."""
 
+import csv
+import io
 import itertools
 import textwrap
 import unicodedata
+from collections.abc import Sequence
+from typing import Any
 
 from shardviz._core.words import printable
 from shardviz._views.page import (
@@ -123,3 +127,23 @@ def _table(table: Table) -> list[str]:
         )
 
     return [line(entry) if isinstance(entry, list) else entry for entry in entries]
+
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def csv_table(columns: Sequence[str], records: list[dict[str, Any]]) -> str:
+    buffer = io.StringIO()
+    writer = csv.writer(buffer)
+    writer.writerow(columns)
+    writer.writerows([_field(record[column]) for column in columns] for record in records)
+    return buffer.getvalue()
+
+
+def _field(value: Any) -> Any:
+    if isinstance(value, tuple):
+        value = " ".join(map(str, value))
+    # An apostrophe keeps a spreadsheet from running a name as a formula.
+    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
+        return f"'{value}"
+    return value

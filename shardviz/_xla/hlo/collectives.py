@@ -9,8 +9,15 @@ from shardviz._core.placement import DeviceMesh
 from shardviz._core.program import Collective, Gather
 from shardviz._xla.hlo.dataflow import WholeWork, is_only_sliced, source_chain, spec_before, work_of
 from shardviz._xla.hlo.origin import origin_of
-from shardviz._xla.hlo.parser import Computation, HloModule, Instruction, arrays_in, elements_of
-from shardviz._xla.hlo.replica_groups import axes_of, device_groups
+from shardviz._xla.hlo.parser import (
+    Computation,
+    HloModule,
+    Instruction,
+    arrays_in,
+    axes_of,
+    device_groups,
+    elements_of,
+)
 
 _COLLECTIVE = re.compile(r"(ragged-)?all-.*|collective-.*|reduce-scatter.*|send")
 

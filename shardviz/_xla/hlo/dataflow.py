@@ -5,8 +5,7 @@ import re
 from shardviz._core.placement import DeviceMesh, Spec
 from shardviz._core.program import Work
 from shardviz._core.types import Shape
-from shardviz._xla.hlo.parser import Computation, Instruction
-from shardviz._xla.hlo.replica_groups import axes_of, device_groups
+from shardviz._xla.hlo.parser import Computation, Instruction, axes_of, device_groups
 
 _RESHAPES = ("copy", "reshape", "transpose", "convert", "bitcast")
 _PLUMBING = (*_RESHAPES, "tuple", "get-tuple-element", "all-gather")

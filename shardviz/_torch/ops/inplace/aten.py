@@ -12,8 +12,8 @@ from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax, is_torchax_te
 from shardviz._sharding.torch_conversion import array_of, jax_dtype, to_host
 from shardviz._torch.compat import aten_ops, torchax_hooks, torchax_state
 from shardviz._torch.compat.aten_ops import Args, Kwargs, Op
-from shardviz._torch.ops import op_checks
-from shardviz._torch.ops.inplace import aliases, fills, indexing, methods, resharding, writes
+from shardviz._torch.ops import checks
+from shardviz._torch.ops.inplace import aliases, fills, methods, resharding, writes
 from shardviz._torch.ops.windows import Window
 
 _RESHAPING = frozenset({"as_strided_", "squeeze_", "t_", "transpose_", "unsqueeze_"})
@@ -25,7 +25,7 @@ _RETYPING = {  # each view with the one that undoes it
 
 
 def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    op_checks.check(op, args, kwargs)
+    checks.check(op, args, kwargs)
     name = aten_ops.name(op)
     if name.startswith("_foreach_"):
         with torchax_hooks.aten_ops_dispatched():
@@ -127,7 +127,7 @@ def _in_place(op: Op, args: Args, kwargs: Kwargs) -> None:
         writes.copy(tensor, writes.values_of(args[1]))
     elif name in ("index_put_", "_index_put_impl_"):
         index = tuple(slice(None) if i is None else array_of(i) for i in args[1])
-        indexing.put(tensor, index, array_of(args[2]), arguments["accumulate"])
+        writes.put(tensor, index, array_of(args[2]), arguments["accumulate"])
     elif name in fills.NAMES:
         aliases.write(tensor, fills.draw(name, arguments))
     elif name in ("zero_", "fill_"):

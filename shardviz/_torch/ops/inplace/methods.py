@@ -11,7 +11,7 @@ from shardviz._compat import torchax_tensors
 from shardviz._compat.torch_modes import plain_torch
 from shardviz._compat.torchax_tensors import JaxTensor, is_on_jax, wrap
 from shardviz._sharding.torch_conversion import array_of
-from shardviz._torch.ops.inplace import aliases, indexing, resharding
+from shardviz._torch.ops.inplace import aliases, resharding, writes
 
 
 def _detach(tensor: JaxTensor) -> JaxTensor:
@@ -61,7 +61,7 @@ def _deepcopy(tensor: JaxTensor, memo: dict[int, Any]) -> JaxTensor:
 ATTRIBUTES = {
     # PEFT copies its modules_to_save, and torchax fails on trying to copy its environment too.
     "__deepcopy__": _deepcopy,
-    "__setitem__": indexing.assign,
+    "__setitem__": writes.assign,
     "data": property(_detach, _assign_data),
     "detach": _detach,
     "flatten": _flatten,

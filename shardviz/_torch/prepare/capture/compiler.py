@@ -1,26 +1,92 @@
 """Finds or makes the program for a call of one module, or the reason why there is none."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import torch
 
 from shardviz._compat import torch_internals, torchax_tensors
-from shardviz._compat.torch_subclasses import past_subclasses
+from shardviz._compat.torch_modes import past_subclasses
 from shardviz._compat.torchax_tensors import is_on_jax
-from shardviz._torch.compat import transformers_outputs
+from shardviz._torch.compat import transformers_hooks
 from shardviz._torch.compat.aten_ops import Args, Kwargs
 from shardviz._torch.ops import autocast
 from shardviz._torch.prepare import processes
-from shardviz._torch.prepare.capture.cache import CacheEntry, CallCache
 from shardviz._torch.prepare.capture.calls import NO_SEED, CompiledCall, passes_gradients
+from shardviz._torch.prepare.capture.guards import Guards
 from shardviz._torch.prepare.capture.purity import Impure
 from shardviz._torch.prepare.capture.structures import Parts, Shape
 from shardviz._torch.prepare.capture.tracer import TracedCall, Tracer, is_among
 from shardviz._torch.prepare.capture.weights import Held, Weights
 from shardviz._torch.prepare.placer import Followers, Placer
-from shardviz._torch.prepare.tensors.shared_memory import is_any_shared
+from shardviz._torch.prepare.tensors.identities import is_any_shared
+
+MOST_ENTRIES = 128
+_USES_TO_PAY_OFF = 32
+_FIRST_WAIT = 64
+
+
+@dataclass(eq=False)
+class CacheEntry:
+    sizes: object
+    """The types of the tensor arguments, and the modes. A new one is always traced."""
+    key: object
+    """All else that is known without the guards."""
+    guards: Guards
+    outcome: CompiledCall | Impure
+    uses: int = 0
+
+
+class CallCache:
+    """A value that changes on every step would compile on every step, so such traces need credit.
+
+    A program gives its credit back once it has been used often. Without credit, a trace is tried
+    after a wait that doubles each time.
+    """
+
+    def __init__(self, credit: int) -> None:
+        self._entries: list[CacheEntry] = []
+        """The latest first."""
+        self._credit = self._most_credit = credit
+        self._waited, self._wait = 0, _FIRST_WAIT
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def like(self, sizes: object) -> Iterator[CacheEntry]:
+        return (entry for entry in self._entries if entry.sizes == sizes)
+
+    def find(self, sizes: object, key: object, version: int | None = None) -> CacheEntry | None:
+        for entry in self.like(sizes):
+            if entry.key == key and entry.guards.hold(version):
+                self._entries.remove(entry)
+                self._entries.insert(0, entry)
+                entry.uses += 1
+                if entry.uses == _USES_TO_PAY_OFF:
+                    self._credit, self._wait = min(self._credit + 1, self._most_credit), _FIRST_WAIT
+                return entry
+        return None
+
+    def may_trace(self, sizes: object) -> bool:
+        if not any(self.like(sizes)):
+            return True
+        if self._credit:
+            self._credit -= 1
+            return True
+        self._waited += 1
+        if self._waited < self._wait:
+            return False
+        self._waited, self._wait = 0, 2 * self._wait
+        return True
+
+    def add(self, entry: CacheEntry) -> None:
+        self._entries.insert(0, entry)
+        del self._entries[MOST_ENTRIES:]
+
+    def clear(self) -> None:
+        self._entries.clear()
 
 
 class ModuleInputs:
@@ -32,7 +98,7 @@ class ModuleInputs:
         with past_subclasses():
             types = list(map(_type_of, self.given.tensors))
         modes = training, torch.is_grad_enabled(), autocast.dtype(), torch.get_default_dtype()
-        self.sizes = modes, types, bool(transformers_outputs.collected())
+        self.sizes = modes, types, bool(transformers_hooks.collected())
 
     def join(self, held: Held, arrays: list[jax.Array], donated: Sequence[Any]) -> None:
         self.held, self.weights = held, arrays
@@ -130,7 +196,7 @@ class Compiler:
 
     def _require_no_collecting_hook(self) -> None:
         """A transformers model that runs op by op takes its layers' outputs through such hooks."""
-        inner = self._modules[1:] if transformers_outputs.collected() else []
+        inner = self._modules[1:] if transformers_hooks.collected() else []
         if any(map(torch_internals.has_forward_hooks, inner)):
             raise Impure("hands its layers' outputs to transformers")
 

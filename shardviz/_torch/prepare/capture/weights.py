@@ -13,8 +13,8 @@ import torch
 from shardviz._compat import torch_internals
 from shardviz._compat.torchax_tensors import arrays_of, is_on_jax
 from shardviz._models.members import Member
-from shardviz._sharding.slots import put
-from shardviz._torch.ops import weight_layouts
+from shardviz._sharding.moving import put
+from shardviz._torch.ops import known_shardings
 from shardviz._torch.prepare.capture.purity import is_immutable
 from shardviz._torch.prepare.placer import Placer
 from shardviz._torch.runtime.modules.module_state import LENDING, State, containers
@@ -37,14 +37,14 @@ class Held(NamedTuple):
     @contextlib.contextmanager
     def replaced_by(self, stand_ins: Sequence[torch.Tensor]) -> Iterator[None]:
         places = list(chain.from_iterable(self.places))
-        layouts = [(place, weight_layouts.sharding_of_stack(place.value)) for place in places]
+        layouts = [(place, known_shardings.sharding_of_stack(place.value)) for place in places]
         by_id = dict(zip(map(id, self.tensors), stand_ins, strict=True))
         try:
             for group, stand_in in zip(self.places, stand_ins, strict=True):
                 for place in group:
                     put(place.slots, stand_in)
             with (
-                weight_layouts.assumed(layouts),
+                known_shardings.assuming_weights(layouts),
                 torch_internals.weak_references_moved(self.modules, by_id),
             ):
                 yield

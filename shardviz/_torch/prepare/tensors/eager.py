@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from shardviz._compat.torch_subclasses import flatten, unflatten
+from shardviz._compat.torch_modes import flatten, unflatten
 from shardviz._compat.torchax_tensors import is_on_jax, wrap
 from shardviz._sharding.torch_conversion import to_host
 from shardviz._torch.compat import jax_precision, torchax_state

@@ -1,18 +1,22 @@
-"""Keeps a model's tensors the same objects while they move, since a script may refer to them."""
+"""Keeps a model's tensors the same objects while they move, and finds those that share memory."""
 
 import contextlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import combinations
 from typing import Any
 
 import torch
 
 from shardviz._compat import torch_internals
 from shardviz._compat.torch_modes import plain_torch
-from shardviz._compat.torchax_tensors import is_on_jax
+from shardviz._compat.torchax_tensors import is_on_host, is_on_jax
 from shardviz._inspect.read.leaves import leaves
-from shardviz._sharding.slots import put
+from shardviz._models.members import Member
+from shardviz._sharding.moving import put
 from shardviz._sharding.torch_conversion import StandIn, update_optimizers
 from shardviz._torch.compat import aten_ops
+from shardviz._torch.ops.inplace import aliases
 
 _SUCCESSOR = "_shardviz_successor"
 
@@ -85,3 +89,62 @@ def _refuse_earlier_graphs(old: torch.Tensor, name: str) -> None:
     with plain_torch():
         if old.requires_grad:
             torch.autograd.graph.get_gradient_edge(old).node.register_prehook(refuse)
+
+
+def _memory_key(tensor: Any) -> Hashable:
+    """A key that is equal for views of one tensor."""
+    if is_on_jax(tensor):
+        return id(link.memory if (link := aliases.known(tensor)) else tensor)
+    return torch_internals.storage_id(tensor) if is_on_host(tensor) else id(tensor)
+
+
+def is_any_shared(tensors: Sequence[Any], among: Sequence[Any]) -> bool:
+    """Whether one of the first shares its memory with another object of the second."""
+    owners = {_memory_key(tensor): tensor for tensor in tensors}
+    return any(owners.get(_memory_key(other), other) is not other for other in among)
+
+
+def detached_twins(model: torch.nn.Module) -> list[tuple[Member, str]]:
+    """The CPU tensors that are a parameter's `.data`, each with that parameter's name.
+
+    Raises for any others that overlap, since moving the model would part them.
+    """
+    by_memory: dict[Hashable, dict[int, Member]] = defaultdict(dict)
+    for leaf in sorted(leaves(model), key=lambda leaf: leaf.kind != "parameter"):
+        if is_on_host(leaf.value) and leaf.value.numel():
+            by_memory[_memory_key(leaf.value)].setdefault(id(leaf.value), leaf)
+    twins = []
+    for group in by_memory.values():
+        for first, second in combinations(group.values(), 2):
+            a, b = first.value, second.value
+            if _window(a) == _window(b) and first.kind == "parameter" != second.kind:
+                twins.append((second, first.name))
+            elif _would_part(a, b):
+                raise ValueError(
+                    f"{first.name} and {second.name} are two tensors with the same memory, which "
+                    "they can't share on a mesh. To tie them, set both to one object, or take the "
+                    "view inside forward. Otherwise clone() one."
+                )
+    return twins
+
+
+def _window(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _would_part(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if _window(a) == _window(b):
+        return a.requires_grad or b.requires_grad  # else they rightly become one tensor
+    if _end(a) <= b.data_ptr() or _end(b) <= a.data_ptr():
+        return False
+    if a.itemsize != b.itemsize:
+        return True
+    with plain_torch():  # the chunks of a fused weight may interleave, and yet be apart
+        marks = torch.zeros(a.untyped_storage().nbytes() // a.itemsize, dtype=torch.bool)
+        marks.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
+        return bool(marks.as_strided(b.shape, b.stride(), b.storage_offset()).any())
+
+
+def _end(tensor: torch.Tensor) -> int:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.itemsize

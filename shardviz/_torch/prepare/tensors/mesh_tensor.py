@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from shardviz._compat import torchax_tensors
-from shardviz._compat.torch_subclasses import not_overridden, past_subclasses
+from shardviz._compat.torch_modes import not_overridden, past_subclasses
 from shardviz._compat.torchax_tensors import HOST_COPY, default_env, is_on_jax
 from shardviz._sharding.torch_conversion import array_of, to_host
 from shardviz._torch.compat import (

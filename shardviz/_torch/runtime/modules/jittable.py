@@ -1,6 +1,7 @@
-"""Compiled torch modules."""
+"""Compiled torch modules, with `params` and `buffers` as ordinary dicts that follow the model."""
 
 import contextlib
+import enum
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
@@ -16,14 +17,121 @@ from shardviz._sharding import static_values
 from shardviz._torch.compat.transformers_trees import is_cache
 from shardviz._torch.ops import no_grad
 from shardviz._torch.ops.inplace.resharding import is_traced
-from shardviz._torch.ops.weight_layouts import sharding_of_stack
+from shardviz._torch.ops.known_shardings import sharding_of_stack
 from shardviz._torch.runtime.crossing import flatten, jax_view, stops_at_caches, torch_view
 from shardviz._torch.runtime.environment import running_torch
-from shardviz._torch.runtime.jit import jit
+from shardviz._torch.runtime.jit import jit, written
 from shardviz._torch.runtime.modules.module_state import LENDING, State, Tensors
-from shardviz._torch.runtime.modules.settings import flags, settings
-from shardviz._torch.runtime.modules.tensor_dicts import TensorDicts
-from shardviz._torch.runtime.side_effects import written
+
+_LARGEST_ARRAY = 4096
+_SCALARS = (bool, int, float, str, type(None), enum.Enum, torch.dtype, np.generic)
+
+
+class _Itself:
+    """Compares by identity, and keeps its object alive, so that no other gets the same id."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Itself) and self.value is other.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def settings(module: torch.nn.Module) -> Hashable:
+    """Changes with the modules' modes, hooks and plain attributes, such as a dropout rate."""
+    return tuple((type(part), id(part), summary(vars(part), depth=2)) for part in module.modules())
+
+
+def flags(module: torch.nn.Module) -> list[bool | str]:
+    return [v for part in module.modules() for v in vars(part).values() if type(v) in (bool, str)]
+
+
+def summary(value: object, depth: int) -> object:
+    if depth and isinstance(value, dict):
+        # This runs on every call, and most of a module's dicts are empty tables of hooks.
+        items = [(key, item) for key, item in value.items() if not isinstance(item, dict) or item]
+        return tuple([(key, summary(item, depth - 1)) for key, item in items])
+    if isinstance(value, _SCALARS):
+        return value
+    if depth and isinstance(value, list | tuple):
+        return tuple([summary(item, depth - 1) for item in value])
+    if isinstance(value, torch.Tensor | torch.nn.Module):
+        return "part"
+    if isinstance(value, np.ndarray) and value.size <= _LARGEST_ARRAY:
+        return value.shape, value.tobytes()
+    if callable(value):
+        return _Itself(value)
+    return type(value), summary(getattr(value, "__dict__", None), depth) if depth else None
+
+
+class _Buffers(dict[str, Any]):
+    """A dict, as in torchax, that is also the method which it hides."""
+
+    model: torch.nn.Module
+
+    def __call__(self, recurse: bool = True) -> Iterator[torch.Tensor]:
+        return self.model.buffers(recurse)
+
+
+def _split(buffers: _Buffers) -> tuple[Any, Any]:
+    names = tuple(sorted(buffers))
+    return [(jax.tree_util.DictKey(name), buffers[name]) for name in names], names
+
+
+def _join(names: Any, values: Any) -> Any:
+    """A plain dict, so that a step which is fed its own result compiles once."""
+    return dict(zip(names, values, strict=True))
+
+
+jax.tree_util.register_pytree_with_keys(_Buffers, _split, _join)
+
+
+class TensorDicts:
+    """Hands out the dicts, and moves what users put in them into the model.
+
+    `params` must be a plain dict to match optimizer state and shardings as a pytree, so it can't
+    report writes. They are found by comparing it with a copy.
+    """
+
+    _copy: Tensors
+
+    def __init__(self, model: torch.nn.Module, merge_ties: bool) -> None:
+        self._model, self.merge_ties = model, merge_ties
+        self._forget()
+
+    def current(self) -> tuple[Tensors, Tensors]:
+        self.flush()
+        params, buffers = State(self._model, self.merge_ties).split()
+        if (_ids(params), _ids(buffers)) != (_ids(self._params), _ids(self._buffers)):
+            self._hand_out(params, buffers)
+        return self._params, self._buffers
+
+    def assign(self, tensors: Mapping[str, Any]) -> None:
+        self.flush()
+        State(self._model, self.merge_ties).assign(tensors)
+        self._forget()
+
+    def flush(self) -> None:
+        held = self._params | self._buffers
+        changed = {name: new for name, new in held.items() if new is not self._copy.get(name)}
+        if changed:
+            self._copy = held  # first, so that a bad item raises only once
+            State(self._model, self.merge_ties).assign(changed)
+
+    def _forget(self) -> None:
+        self._hand_out({}, {})
+
+    def _hand_out(self, params: Tensors, buffers: Tensors) -> None:
+        self._params, self._buffers, self._copy = params, _Buffers(buffers), params | buffers
+        self._buffers.model = self._model
+
+
+def _ids(tensors: Tensors) -> dict[str, int]:
+    return {name: id(tensor) for name, tensor in tensors.items()}
+
 
 Method = str | Callable[..., Any]
 Model = TypeVar("Model", bound=torch.nn.Module)

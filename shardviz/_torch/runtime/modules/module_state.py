@@ -15,12 +15,12 @@ from shardviz._compat.torchax_tensors import is_torchax_tensor
 from shardviz._inspect.read.leaves import leaves
 from shardviz._inspect.read.torch_tensors import identity
 from shardviz._models.members import Member
-from shardviz._sharding.slots import put
+from shardviz._sharding.moving import put
 from shardviz._sharding.torch_conversion import replacement
-from shardviz._torch.ops import weight_layouts
+from shardviz._torch.ops import known_shardings
 from shardviz._torch.runtime.crossing import jax_view_elem, torch_view_elem
 from shardviz._torch.runtime.custom_gradients import with_hooks
-from shardviz._torch.runtime.side_effects import write, written
+from shardviz._torch.runtime.jit import write, written
 
 Tensors = dict[str, torch.Tensor]
 LENDING = threading.RLock()
@@ -93,8 +93,8 @@ class State:
         try:
             for name, array in arrays.items():
                 self._put(name, torch_view_elem(array))
-            with weight_layouts.assumed(
-                (place, weight_layouts.sharding_of_stack(place.value)) for place in places
+            with known_shardings.assuming_weights(
+                (place, known_shardings.sharding_of_stack(place.value)) for place in places
             ):
                 yield
         finally:

@@ -1,12 +1,14 @@
-"""Totals of collectives, and their times."""
+"""Sums up a compiled program's collectives, and groups buffers that are alike in every layer."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from shardviz._core.hardware import Chip
 from shardviz._core.network import Network
-from shardviz._core.program import Collective, Program
+from shardviz._core.program import Buffer, Collective, Program
+from shardviz._inspect.folding import fold
 
 
 def with_estimates(program: Program, chip: Chip) -> Program:
@@ -49,3 +51,36 @@ def totals(collectives: Iterable[Collective]) -> dict[tuple[str, tuple[str, ...]
         total.nbytes += collective.total_nbytes
         total.seconds += runs * (collective.seconds or 0)
     return dict(sorted(found.items(), key=lambda item: -item[1].nbytes))
+
+
+class LikeBuffers(NamedTuple):
+    label: str
+    items: list[Buffer]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.items)
+
+
+class _Named(NamedTuple):
+    name: str
+    buffers: list[Buffer]
+
+
+def like_buffers(buffers: Sequence[Buffer]) -> list[LikeBuffers]:
+    """The most bytes first."""
+    equal: dict[Buffer, list[Buffer]] = {}
+    for buffer in buffers:
+        equal.setdefault(buffer, []).append(buffer)
+
+    def likeness(named: _Named) -> object:
+        first = named.buffers[0]
+        return first.kind, first.shape, first.dtype, first.source, first.phase, len(named.buffers)
+
+    groups = [LikeBuffers(b.name, same) for b, same in equal.items() if not b.module]
+    of_modules = [_Named(b.module, same) for b, same in equal.items() if b.module]
+    for section in fold(of_modules, likeness):
+        for each in section.folds:
+            items = [buffer for named in each.items for buffer in named.buffers]
+            groups.append(LikeBuffers(each.label, items))
+    return sorted(groups, key=lambda group: -group.nbytes)

@@ -1,18 +1,46 @@
-"""Tells what a mask of transformers' stands for, so that attention needn't read its square.
+"""Reaches what transformers keeps to itself: layers' outputs, saved files and kinds of mask.
 
 transformers builds a mask from functions of positions, which only their closures describe.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 
+from shardviz._compat import patches
+from shardviz._compat.patches import ScopedPatch
 from shardviz._compat.torchax_tensors import is_on_jax
+
+
+def collected() -> list[list[Any]]:
+    module = sys.modules.get("transformers.utils.output_capturing")
+    collector = module and module._active_collector.get()
+    return [each for each in (collector or {}).values() if isinstance(each, list)]
+
+
+@contextlib.contextmanager
+def files_written_by(write: Callable[..., None]) -> Iterator[None]:
+    """In this thread, `write` gets transformers' own function and then its arguments."""
+    module: Any = sys.modules.get("transformers.modeling_utils")
+    if module is None:
+        yield
+        return
+    original, thread = module.safe_save_file, threading.current_thread()
+
+    def save_file(*args: Any, **kwargs: Any) -> None:
+        if threading.current_thread() is thread:
+            return write(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    with patches.applied(ScopedPatch.SAVE_FILE, module, "safe_save_file", save_file):
+        yield
 
 
 class Pattern(NamedTuple):

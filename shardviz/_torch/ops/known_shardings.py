@@ -1,16 +1,50 @@
-"""The shardings of a module's weights, for lowerings that need them while those are traced."""
+"""What is known of the shardings of a model's activations and weights while those are traced."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from types import MappingProxyType
+from typing import NamedTuple
 
 import jax
 import torch
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from shardviz._compat.torchax_tensors import is_torchax_tensor
 from shardviz._models.members import Member
+
+
+class ActivationAxes(NamedTuple):
+    mesh: Mesh
+    batch: tuple[str, ...]
+    tensor: tuple[str, ...]
+
+    def dividing(self, axes: tuple[str, ...], *sizes: int) -> tuple[str, ...] | None:
+        """As many of the axes as divide all the sizes, as an entry of a PartitionSpec."""
+        chosen: tuple[str, ...] = ()
+        for axis in axes:
+            parts = math.prod(self.mesh.shape[each] for each in (*chosen, axis))
+            if all(size % parts == 0 for size in sizes):
+                chosen += (axis,)
+        return chosen or None
+
+
+_current: ContextVar[ActivationAxes | None] = ContextVar("activation axes", default=None)
+
+
+def current_axes() -> ActivationAxes | None:
+    return _current.get()
+
+
+@contextlib.contextmanager
+def assuming_axes(axes: ActivationAxes) -> Iterator[None]:
+    token = _current.set(axes)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
 
 _known: ContextVar[Mapping[tuple[int, str], NamedSharding]] = ContextVar(
     "weight layouts", default=MappingProxyType({})
@@ -26,7 +60,7 @@ def sharding_of_stack(tensor: object) -> NamedSharding | None:
 
 
 @contextlib.contextmanager
-def assumed(layouts: Iterable[tuple[Member, object]]) -> Iterator[None]:
+def assuming_weights(layouts: Iterable[tuple[Member, object]]) -> Iterator[None]:
     """Takes each of a module's tensors to have this sharding, unless an outer block has said."""
     own = {
         (id(slot.holder), slot.key): sharding
