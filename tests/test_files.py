@@ -119,6 +119,15 @@ def test_any_altered_value_is_refused_or_draws(layout, tmp_path, data):
     assert outcome.startswith(('<div class="shardviz"', str(path)))
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"), [("\n", "is empty"), ("version https://git-lfs.github.com/spec/v1", "LFS")]
+)
+def test_a_file_that_stands_in_for_a_layout(saved, text, cause):
+    saved.write_text(text)
+    with pytest.raises(ValueError, match=cause):
+        sv.load(saved)
+
+
 def test_oversized_file(saved):
     os.truncate(saved, 2**30)
     with pytest.raises(ValueError, match=r"too large.*128\.0 MiB"):

@@ -107,7 +107,7 @@ def test_a_parameter_that_a_view_or_a_graph_holds_still_stands_for_the_models(pr
     assert_alike(script, prepare)
     earlier = (model := Around())(X)
     prepare(model)
-    with pytest.raises(RuntimeError, match=r"from layer\.\w+ before that moved"):
+    with pytest.raises(RuntimeError, match=r"from layer\.\w+ before prepare moved"):
         earlier.sum().backward()
 
 

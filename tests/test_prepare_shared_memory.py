@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import vector_to_parameters
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from small_scripts import Around, X, assert_alike, op_by_op, trained
 
@@ -141,3 +141,50 @@ def test_a_result_that_is_a_view_of_a_batch_with_gaps(prepare):
 
     with op_by_op("isn't contiguous"):
         assert_alike(script, prepare)
+
+
+def test_readers_that_ask_no_subclass_see_the_latest_values(prepare):
+    def script(prepare):
+        model, other = Around(), Around()
+        bias, array = model.layer.bias.data, model.layer.weight.detach().numpy()
+        prepare(model)
+        other.layer.bias.data, other.layer.weight.data = bias, model.layer.weight.data
+        trained(model)
+        made = torch.as_tensor(bias, dtype=torch.float64), torch.tensor(array), copy.copy(bias)
+        return *made, other(X)
+
+    assert_alike(script, prepare)
+
+
+def test_a_write_through_numpy_of_a_view_from_before_raises(prepare):
+    state = (model := Around()).state_dict()
+    prepare(model)
+    with pytest.raises(ValueError, match="read-only"):
+        state["layer.bias"].numpy()[:] = 5
+
+
+def test_one_vector_on_the_mesh_behind_all_parameters(prepare):
+    def script(prepare):
+        model = prepare(Around())
+        vector = parameters_to_vector(model.parameters()).detach()
+        vector_to_parameters(vector, model.parameters())
+        vector *= 0.5
+        return model(X), *trained(model), vector
+
+    assert_alike(script, prepare)
+
+
+def test_gradients_and_optimizer_state_from_before(prepare):
+    def script(prepare):
+        model, flat = Around(), torch.zeros(72)
+        model.layer.weight.grad, model.layer.bias.grad = flat[:64].view(8, 8), flat[64:]
+        optimizer = torch.optim.Adam(model.parameters())
+        optimizer.step()
+        moment = optimizer.state[model.layer.weight]["exp_avg"]
+        prepare(model, optimizer)
+        model(X).sum().backward()
+        flat *= 2
+        optimizer.step()
+        return flat, moment, model.layer.bias.grad
+
+    assert_alike(script, prepare)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from typing import Any
 
 import msgspec
@@ -31,14 +32,18 @@ def dumps(snapshot: Snapshot) -> str:
 
 
 def loads(data: bytes) -> Snapshot:
+    if not data.strip():
+        raise FormatError("is empty")
+    if data.startswith(b"version https://git-lfs"):
+        raise FormatError("is a Git LFS pointer; run `git lfs pull` to get the layout")
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise FormatError(f"is damaged, or is not JSON: {error}") from None
+        raise FormatError(f"is damaged, or is not JSON, which alone loads: {error}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise FormatError("is not a shardviz layout; `layout.save('name.json')` writes one")
     version: Any = document.get("version")
-    _require(type(version) is int and version >= 1, f"its version is {version!r}")
+    _require(type(version) is int and version >= 1, f"its version is {version!r}, not a number")
     if version > VERSION:
         raise FormatError(
             f"has format version {version}, newer than this shardviz reads ({VERSION}); "
@@ -73,12 +78,15 @@ def _check(snapshot: Snapshot, meshes: list[DeviceMesh], placements: list[Placem
         else:
             valid = not placement.spec and not used and placement.memory in OFF_DEVICE
         valid &= len(placement.reductions) in (0, len(placement.unreduced))
-        _require(valid, f"placements[{i}] doesn't fit its mesh")
+        _require(valid, f"placements[{i}], with the axes {used}, doesn't fit its mesh")
     _require(not snapshot.chip or snapshot.chip.memory > 0, "its chip has no memory")
-    _require(not snapshot.estimate or bool(snapshot.meshes), "its estimate has no mesh")
+    _require(
+        not snapshot.estimate or bool(snapshot.meshes),
+        "it has an estimate, but no tensor on a mesh",
+    )
     _require(all(usage.limit for usage in snapshot.usage), "a device has no memory")
-    names = sum(len(tensor.names) for tensor in snapshot.tensors)
-    _require(len(snapshot.by_name) == names, "a tensor's name occurs twice")
+    for name, count in Counter(n for t in snapshot.tensors for n in t.names).most_common(1):
+        _require(count == 1, f"the name {name!r} occurs twice")
     for tensor in snapshot.tensors:
         _require(_is_consistent(tensor), f"the shape of {tensor.name!r} doesn't fit its layout")
 

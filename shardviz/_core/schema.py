@@ -1,7 +1,8 @@
-"""What a saved layout holds, and the way between that and a snapshot. docs/api.md describes it.
+"""What a saved layout holds, and its conversion to and from a snapshot.
 
-These types are the format, and the records are not: a record can gain a field, and the file stays
-as it is. A change here needs a new VERSION, a way to read the old one, and a file in tests/saved/.
+docs/api.md describes the file. These types are the format, and the records are not: a record can
+gain a field, and the file stays as it is. A change here needs a new VERSION, a way to read the old
+one, and a file in tests/saved/.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""What a DTensor and its mesh say of themselves. Nothing here communicates."""
+"""What a DTensor, its mesh and FSDP2 say of themselves. Nothing here communicates."""
 
 import sys
 from collections.abc import Container, Iterator

@@ -1,4 +1,4 @@
-"""Runs torch code on tensors that have shapes and no data, and tells of each op."""
+"""Runs torch code on tensors that have shapes and no data, and reports each op."""
 
 import contextlib
 import logging

@@ -25,14 +25,14 @@ class Address(int):
 
 
 @functools.cache
-def install(kind: type[torch.Tensor], to_host: Callable[[Any], torch.Tensor]) -> None:
+def install(kind: type[torch.Tensor], set_data: Callable[[Any, Any], None]) -> None:
     """Patches `Parameter.data` and AveragedModel. Both leave other kinds of tensor to torch."""
     data = vars(torch._C.TensorBase)["data"]
 
     def assign(parameter: torch.Tensor, source: Any) -> None:
         """No hook of the source is asked, and torch refuses a subclass."""
         is_foreign = isinstance(source, kind) and type(parameter) is torch.nn.Parameter
-        data.__set__(parameter, to_host(source) if is_foreign else source)
+        (set_data if is_foreign else data.__set__)(parameter, source)
 
     accessor = property(data.__get__, assign)
     patches.apply(LastingPatch.PARAMETER_DATA, torch.nn.Parameter, "data", accessor)

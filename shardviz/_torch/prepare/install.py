@@ -14,11 +14,13 @@ from shardviz._sharding.sharders.assignment import Sharder
 from shardviz._sharding.sharders.parallel import activation_split
 from shardviz._torch.compat import torch_disguise
 from shardviz._torch.compat.transformers_generation import CACHE_MAKER
+from shardviz._torch.ops.inplace import aliases
 from shardviz._torch.ops.known_shardings import ActivationAxes
 from shardviz._torch.prepare import clipping, generate, processes, saving
 from shardviz._torch.prepare.forward import Preparation, PreparedForward
 from shardviz._torch.prepare.optimizers import RULES, prepare_optimizer, serve_optimizers_of
 from shardviz._torch.prepare.placer import Placer
+from shardviz._torch.prepare.tensors import host_views
 from shardviz._torch.prepare.tensors.mesh_tensor import MeshTensor
 from shardviz._torch.runtime.modules.jittable import unwrapped
 
@@ -66,20 +68,24 @@ def prepare(
             f"its sizes: sv.Mesh({dict(mesh.shape)})."
         )
     model = unwrapped(model)
-    if not placement.is_absent:
-        processes.require_same_seed(mesh)
-        placement.settle(model)
-    install(model, placement, remat)
-    clipping.install()
-    torch_disguise.install(MeshTensor, _detached_on_host)
-    serve_optimizers_of(model, placement)
-    if optimizer is not None and not placement.is_absent:
-        prepare_optimizer(optimizer, model, placement, master_copy)
+    with host_views.following(partial(host_views.state_of, optimizer)):
+        if not placement.is_absent:
+            processes.require_same_seed(mesh)
+            placement.settle(model)
+        install(model, placement, remat)
+        clipping.install()
+        torch_disguise.install(MeshTensor, _set_data)
+        serve_optimizers_of(model, placement)
+        if optimizer is not None and not placement.is_absent:
+            prepare_optimizer(optimizer, model, placement, master_copy)
     return model
 
 
-def _detached_on_host(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().cpu()
+def _set_data(parameter: torch.Tensor, source: Any) -> None:
+    """Gives a CPU parameter a mesh tensor's values, and follows it if it is another's view."""
+    parameter.data = source.detach().cpu()
+    if aliases.is_view(source):
+        host_views.follow(parameter, source)
 
 
 def install(model: torch.nn.Module, placement: Placer, remat: str) -> None:

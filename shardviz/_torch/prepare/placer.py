@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -63,7 +64,7 @@ class Placer:
                 f"This {type(model).__name__} has a lazy module, whose tensors have no shapes yet. "
                 "Call the model on one batch before you prepare it."
             )
-        with jax_precision.x64(), host_views.following(model):
+        with jax_precision.x64(), host_views.following(partial(host_views.tensors_of, model)):
             return self._settle(model, attributes)
 
     def _settle(self, model: torch.nn.Module, attributes: bool) -> Inspection:

@@ -44,6 +44,8 @@ class Memory:
     written_under: object = None
     """The transform that `array` belongs to, and so must all that is cut from it."""
     mirrors: list["_Mirror"] = field(default_factory=list)
+    watchers: list[weakref.WeakMethod[Callable[[], None]]] = field(default_factory=list)
+    """Each is called after every write, for as long as its object lives."""
 
     def assign(self, array: jax.Array) -> None:
         self.array, self.version = array, self.version + 1
@@ -51,6 +53,9 @@ class Memory:
         for mirror in self.mirrors:
             mirror.close()
         self.mirrors.clear()
+        for watcher in self.watchers:
+            if tell := watcher():
+                tell()
 
 
 @dataclass
@@ -398,6 +403,12 @@ def known(tensor: JaxTensor) -> Link | None:
 
 def is_view(tensor: JaxTensor) -> bool:
     return (link := _links.get(tensor)) is not None and link.is_view
+
+
+def is_part(tensor: JaxTensor) -> bool:
+    """Whether it is a view that shows less than its memory, or shows it in another order."""
+    link = _links.get(tensor)
+    return link is not None and not link.window.is_all_of(link.memory.array.size)
 
 
 def rebind(tensor: JaxTensor, array: jax.Array) -> None:

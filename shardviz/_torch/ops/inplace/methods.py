@@ -34,7 +34,10 @@ def set_data(tensor: JaxTensor, source: object) -> None:
     values = array_of(source)
     placed = resharding.laid_out_as(values, tensor.jax())
     stays = resharding.sharding_of(values) == resharding.sharding_of(placed)
-    aliases.become(tensor, source if is_on_jax(source) and stays else wrap(placed))
+    # A whole tensor of another sharding is let go, or it would stay as a hidden second copy.
+    is_part = is_on_jax(source) and aliases.is_part(source)
+    aliases.become(tensor, source if is_on_jax(source) and (stays or is_part) else wrap(placed))
+    torchax_tensors.store(tensor, placed)
 
 
 def _assign_data(tensor: JaxTensor, source: object) -> None:

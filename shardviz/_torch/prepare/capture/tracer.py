@@ -1,4 +1,4 @@
-"""Runs a module's Python once, observed, and tells all that the call does."""
+"""Runs a module's Python once, observed, and records all that the call does."""
 
 import contextlib
 import gc

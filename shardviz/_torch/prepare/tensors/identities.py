@@ -82,8 +82,8 @@ def _swap(old: torch.Tensor, new: Any) -> bool:
 def _refuse_earlier_graphs(old: torch.Tensor, name: str) -> None:
     def refuse(*_: object) -> None:
         raise RuntimeError(
-            f"This result was computed from {name} before that moved to the mesh, so its gradient "
-            "would be lost. Compute it again."
+            f"This result was computed from {name} before prepare moved it to the mesh, so its "
+            "gradient would be lost. Compute it again."
         )
 
     with plain_torch():

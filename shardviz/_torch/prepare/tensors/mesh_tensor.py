@@ -203,9 +203,9 @@ class MeshTensor(torchax_tensors.watched_class(aliases.refresh, aliases.unlink))
             return _one_like(args[0])
         if func in (torch.detach, torch.Tensor.detach):
             return args[0].detach()
-        if name in ("view_as", "reshape_as", "expand_as") and not is_on_jax(args[0]):
+        if name in ("view_as", "reshape_as", "expand_as"):  # which take only a shape from it
             other = args[1] if args[1:] else kwargs["other"]
-            return getattr(args[0], name.removesuffix("_as"))(other.shape)  # a view on the CPU
+            return getattr(args[0], name.removesuffix("_as"))(other.shape)
         if name == "__iter__":
             return iter(args[0].unbind(0))
         if name in ("retain_grad", "register_hook"):
