@@ -213,7 +213,8 @@ def test_what_no_one_can_rent(topologies, arguments, options, message):
 def test_without_libtpu_the_error_says_what_to_install():
     printed = run_python("""
         import shardviz as sv
-        from shardviz._compat import jax_internals, tpu_compiler
+        from shardviz._compat import jax_internals
+        from shardviz._sharding.compat import tpu_compiler
         tpu_compiler.is_installed = lambda: False
         try:
             sv.Mesh.for_chip("v5e", {"data": 256})

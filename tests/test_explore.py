@@ -209,7 +209,7 @@ def test_without_a_job_the_meshes_bars_are_exact():
         ("shape", "big", "not a workable shape"),
     ],
 )
-def test_a_refused_input_stays_marked_until_it_is_mended(label, value, message):
+def test_a_refused_input_stays_marked_until_it_is_fixed(label, value, message):
     explorer = sv.explore()
     before, good = explorer.layout_plan, control(explorer, label).value
     control(explorer, label).value = value
@@ -222,7 +222,7 @@ def test_a_refused_input_stays_marked_until_it_is_mended(label, value, message):
     assert (marked(explorer), len(explorer.layout_plan)) == ([], 4)
 
 
-def test_a_refusal_is_mended_through_another_control():
+def test_a_refusal_is_fixed_through_another_control():
     explorer = sv.explore()
     set_all(explorer, shape="50257 x 768", dim_0=())
     assert explorer.layout_plan["tensor"].shard_shape == (50257, 192)

@@ -256,7 +256,7 @@ def test_the_fewest_chips(nb):
         assert not fits(explorer.layout_plan)
 
 
-@exercise("05", "Give `chat` a cache")
+@exercise("05", "Give `chat` a KV cache")
 def test_a_narrower_cache_halves_the_gpus(nb):
     option = nb.quote('cache_dtype="int8"')
     wide = nb.run(nb.cells[nb.index("sv.search(model, chat")])

@@ -272,7 +272,7 @@ def test_ctrl_c_while_torch_is_being_hooked_leaves_it_as_it_was():
     def tracer(frame, event, _):
         if event == "line" and next(lines) == at:
             raise KeyboardInterrupt
-        return tracer if frame.f_code.co_name == "_replace" else None
+        return tracer if frame.f_code.co_name == "applied" else None
 
     with sv.keep_sharding():
         pass

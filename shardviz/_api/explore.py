@@ -18,10 +18,14 @@ _USUAL_MESH = "data=2, model=4"
 
 
 class Explorer(ExplorerWidget):
+    _layout: Layout | None = None
+
     @property
     def layout_plan(self) -> Layout:
         """The plan on view. While an input is refused, the last one that was."""
-        return Layout(self._outcome.plan)
+        if self._layout is None or self._layout._snapshot is not self._outcome.plan:
+            self._layout = Layout(self._outcome.plan)
+        return self._layout
 
 
 def explore(
