@@ -72,7 +72,7 @@ def memory_through_a_step(estimate: Estimate) -> str:
         anchor = "end" if moment.position > 0.9 else "middle"
         middle = end if anchor == "end" else (moment.position + end) / 2
         marks.append(_text((middle, 0), moment.name, anchor, dy=16))
-    key = [swatch(part, PART_COLORS[part]) for part in layers]
+    key = [swatch(words.part(part), PART_COLORS[part]) for part in layers]
     return _chart("Memory through one step", marks, [*key, muted("┄ the limit")])
 
 
