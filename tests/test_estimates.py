@@ -243,4 +243,4 @@ def test_a_master_copy_is_what_the_plan_counts_and_keeps_small_updates(mesh):
 
 def test_no_verdict_outlasts_what_it_was_for():
     assert sv.move(small(), {"model.layers.*": P()}).estimate is None
-    assert "Every axis is taken to split the batch" in str(small("y=8"))
+    assert "Every axis is taken to shard the batch" in str(small("y=8"))
