@@ -119,8 +119,8 @@ def test_each_finding_is_made_shown_saved_and_cured_by_its_fix(tmp_path, code, m
     assert names in (None, finding.names)
     assert nbytes in (None, finding.nbytes)
     drawn = Drawn(layout.to_html()).text
-    assert drawn.index(finding.fix) < drawn.index("shape, split over")
-    rows = layout.to_html().partition("shape, split over")[2]
+    assert drawn.index(finding.fix) < drawn.index("shape, sharded over")
+    rows = layout.to_html().partition("shape, sharded over")[2]
     marks = re.findall(r'class="sv-(?:warning|note)">(.*?)<', rows)
     assert (MARKS[code] in marks) if code in MARKS else not LABELS[code]
     layout.save(tmp_path / "a.json")
