@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from shardviz._api.diff import diff as diff
     from shardviz._api.diff import watch as watch
     from shardviz._api.explore import explore as explore
+    from shardviz._api.flow import Flow as Flow
+    from shardviz._api.flow import flow as flow
     from shardviz._api.layout import Layout as Layout
     from shardviz._api.layout import layout as layout
     from shardviz._api.layout import load as load
@@ -51,6 +53,7 @@ _HOMES = {
     "AutodiffTable": "_api.autodiff",
     "Diff": "_api.diff",
     "Finding": "_core.finding",
+    "Flow": "_api.flow",
     "Layout": "_api.layout",
     "Mesh": "_api.mesh",
     "ParallelSharder": "_sharding.sharders.parallel",
@@ -66,6 +69,7 @@ _HOMES = {
     "diff": "_api.diff",
     "ensure_devices": "_sharding.meshes",
     "explore": "_api.explore",
+    "flow": "_api.flow",
     "grad": "_api.autodiff",
     "jacfwd": "_api.autodiff",
     "jacrev": "_api.autodiff",

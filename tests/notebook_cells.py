@@ -6,7 +6,7 @@ import nbformat
 
 from support import ROOT
 
-NOTEBOOKS = {path.name[:2]: path for path in sorted(ROOT.glob("notebooks/*.ipynb"))}
+NOTEBOOKS = {path.name.partition("_")[0]: path for path in sorted(ROOT.glob("notebooks/*.ipynb"))}
 
 
 class Notebook:

@@ -109,6 +109,25 @@ def test_a_narrowed_view(nb, capsys):
     assert "self_attn" not in shown
 
 
+@exercise("00b", "Predict the collective")
+def test_two_arrays_sharded_by_rows_gather_the_second(nb):
+    flow = nb.run(nb.quote('sv.flow(matmul, array(square, "model"), array(square, "model"))'))
+    assert nb.kinds(flow) == ["all-gather"]
+    assert "in b but not in a" in flow.collectives[0].reason
+
+
+@exercise("00b", "Shrink the batch")
+def test_a_small_batch_is_limited_by_communication(nb):
+    flow = nb.run(nb.quote('sv.flow(mlp, weights, array((512, width), "data"), chip="v5e")'))
+    assert "Communication limits it" in str(flow)
+
+
+@exercise("00b", "Multiply two replicated")
+def test_replicated_matrices_are_multiplied_by_every_device(nb):
+    flow = nb.run(nb.quote("sv.flow(matmul, array(square), array(square))"))
+    assert (nb.kinds(flow), codes(flow)) == ([], ["repeated-matmul"])
+
+
 @exercise("01", "Add `num_key_value_heads=2`")
 def test_two_key_value_heads_stay_whole(nb):
     heads = "num_attention_heads=8,"
@@ -278,11 +297,13 @@ def test_keeping_the_batch_split_does_what_the_text_says(opened):
     assert nb.larger[0].nbytes == nb.larger[1].nbytes
 
 
-@exercise("06", "Trace `product`")
-def test_two_arrays_split_by_rows_gather_the_second(nb):
-    rows = nb.quote('split(ones, "model")')
-    trace = nb.run(f"sv.trace(product, {rows}, {rows})")
-    assert [(c.kind, c.shape) for c in trace.collectives] == [("all-gather", (1024, 1024))]
+@exercise("06", "Find the op")
+def test_the_reshape_into_heads_gathers(nb):
+    flow = "sv.flow(llama(heads), tokens, mesh=mesh, sharder=by_hand)"
+    nb.run(nb.quote(f'sv.show({flow}, match="0.self_attn")'))
+    first = next(step for step in nb.run(flow) if step.collectives)
+    assert (first.op, first.module) == ("reshape", "model.layers.0.self_attn")
+    assert "cuts across the shards" in first.collectives[0].reason
 
 
 @exercise("06", "Add `grad=True`")

@@ -7,6 +7,7 @@ from support import run_python, sampled
 
 OTHER_SIZES = {
     "00": {"hidden_size=128": "hidden_size=256", "vocab_size=4096": "vocab_size=1000"},
+    "00b": {"4096, 14336, 32768": "2048, 8192, 16384"},
     "01": {"hidden_size=128": "hidden_size=192", "heads=8": "heads=12", "layers=4": "layers=2"},
     "02": {"Linear(256, 128": "Linear(64, 96", '"hidden_size": 128': '"hidden_size": 256'},
     "03": {"100_000, 128": "4_000, 64"},

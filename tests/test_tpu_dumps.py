@@ -8,9 +8,11 @@ import shardviz as sv
 from shardviz._core.hardware import CHIPS
 from shardviz._core.placement import DeviceMesh
 from shardviz._xla.compat.hlo_dump import Refusal, refusal_in
-from shardviz._xla.hlo.collectives import read_collectives
-from shardviz._xla.hlo.dumps import read_dump
-from shardviz._xla.hlo.parser import CutShort
+from shardviz._xla.dumps import read_dump
+from shardviz._xla.flow.steps import Traced
+from shardviz._xla.hlo.collectives import find_collectives
+from shardviz._xla.hlo.origin import marked_modules
+from shardviz._xla.hlo.parser import CutShort, HloModule
 from tpu_programs import CASES, LAYERS, WIDTH, by_kind, saved_dump
 
 GIB = 2**30
@@ -20,7 +22,9 @@ def read(name, **changes):
     case = CASES[name]
     names = ["down", "up", "x"] if case.scanned else [*["down", "up"] * LAYERS, "x"]
     dump = saved_dump(name)._replace(**changes)
-    return read_dump(dump, DeviceMesh.of_sizes(case.sizes), True, [], names)
+    return read_dump(
+        dump, DeviceMesh.of_sizes(case.sizes), True, marked_modules([]), Traced([], names, [], [])
+    )
 
 
 @pytest.mark.parametrize("name", ["fused", "sparse-cores"])
@@ -163,6 +167,7 @@ def test_asynchronous_forms(start, done, expected):
         "ENTRY %main (p: f32[4]) -> f32[8] {\n  %p = f32[4]{0} parameter(0)\n"
         f"  %start = {start}\n  ROOT %done = f32[8]{{0}} {done}-done(%start)\n}}"
     )
-    collectives, _ = read_collectives(text, DeviceMesh.of_sizes({"x": 2}), [])
+    found = find_collectives(HloModule(text), DeviceMesh.of_sizes({"x": 2}), marked_modules([]))
+    collectives = [each.collective for each in found]
     assert [(each.kind, each.nbytes) for each in collectives] == expected
     assert all(each.axes == ("x",) for each in collectives)

@@ -18,8 +18,9 @@ from jax.sharding import PartitionSpec as P
 import shardviz as sv
 from shardviz import interop
 from shardviz._core.placement import DeviceMesh
-from shardviz._xla.hlo.collectives import read_collectives
-from shardviz._xla.hlo.parser import device_groups
+from shardviz._xla.hlo.collectives import find_collectives
+from shardviz._xla.hlo.origin import marked_modules
+from shardviz._xla.hlo.parser import HloModule, device_groups
 from support import Drawn, jax_mesh, llama, meshes, pairs, put, run_python
 
 XY = jax_mesh(X=4, Y=2)
@@ -150,7 +151,8 @@ def test_what_cannot_be_parsed_is_listed():
     text = (
         "ENTRY %main (p: f32[2]) -> f32[2] {\n  ROOT %a = f32[2]{0} all-new(), replica_groups=?\n}"
     )
-    (collective,), _ = read_collectives(text, DeviceMesh.of_sizes({"x": 2}), [])
+    (found,) = find_collectives(HloModule(text), DeviceMesh.of_sizes({"x": 2}), marked_modules([]))
+    collective = found.collective
     assert (collective.kind, collective.nbytes, collective.module) == ("all-new", 8, None)
     assert collective.note == "its device groups can't be read"
 

@@ -21,7 +21,7 @@ def main() -> None:
 
         def saving(*args: object, name: str = name) -> hlo_dump.Dump:
             dump = compile_with_dump(*args)
-            saved = dump._asdict() | {"given": ""}
+            saved = dump._asdict() | {"given": "", "propagated": ""}
             saved["outcome"] = dump.outcome if isinstance(dump.outcome, hlo_dump.Refusal) else None
             # Most of the bytes tell the TPU how to run each op, which no reader looks at.
             saved["final"] = re.sub(r", backend_config=.*", "", dump.final)

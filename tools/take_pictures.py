@@ -16,8 +16,27 @@ model = mesh.load_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
 with sv.keep_sharding():
     get_peft_model(model, LoraConfig(r=64, target_modules=["q_proj"]))
 """
+MLP = """
+import jax
+
+grid = sv.Mesh({"data": 2, "model": 2}).jax_mesh
+
+def array(shape, *spec):
+    return jax.ShapeDtypeStruct(shape, "bfloat16", sharding=jax.NamedSharding(grid, jax.P(*spec)))
+
+def mlp(w, x):
+    h = x @ w["up"]
+    h = jax.nn.gelu(h)
+    y = h @ w["down"]
+    return y
+
+weights = {"up": array((4096, 14336), "data", "model")}
+weights["down"] = array((14336, 4096), "model", "data")
+x = array((8192, 4096), "data")
+"""
 PICTURES = {
     "show": ("sv.show(model)", 690),
+    "flow": ('sv.flow(mlp, weights, x, chip="v5e")', 770),
     "explore": (
         'sv.explore("llama-3.1-70b", "data=64, model=4", chip="v5e", job=sv.Training(512, 8192))',
         868,
@@ -26,7 +45,7 @@ PICTURES = {
 
 
 def main() -> None:
-    cells = [LOAD, *(code for code, _ in PICTURES.values())]
+    cells = [LOAD + MLP, *(code for code, _ in PICTURES.values())]
     with (
         tempfile.TemporaryDirectory() as folder,
         lab.jupyterlab(Path(folder)) as server,
@@ -35,6 +54,8 @@ def main() -> None:
         tab = server.open(browser, cells, width=1250, height=4000)
         tab.run_all()
         tab.page.wait_for_selector(".shardviz-explorer svg")
+        tab.page.locator(".sv-tinted summary").first.click()
+        tab.page.mouse.move(0, 0)
         for position, (name, (_, height)) in enumerate(PICTURES.items(), 1):
             box = tab.page.locator(".jp-CodeCell").nth(position).bounding_box()
             tab.page.screenshot(path=IMAGES / f"{name}.png", clip=box | {"height": height})

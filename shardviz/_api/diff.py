@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -15,14 +16,17 @@ from shardviz._core.finding import Finding
 from shardviz._core.snapshot import Match, Snapshot, matching
 from shardviz._core.tensor import TensorLayout
 from shardviz._inspect.diffs import Change, changes, peak_change, traffic_changes
+from shardviz._inspect.flow_folding import first_difference
 from shardviz._inspect.program_totals import Total, totals
 from shardviz._inspect.read.leaves import leaves
 from shardviz._inspect.read.variables import Rebinding
 from shardviz._models.members import is_module
 from shardviz._views.page import Page
 from shardviz._views.pages.diff_page import diff_page, trace_diff_page
+from shardviz._views.pages.flow_page import difference
 
 if TYPE_CHECKING:
+    from shardviz._api.flow import Flow
     from shardviz._api.trace import Trace
 
 
@@ -107,6 +111,36 @@ class _TraceDiff(Diff):
         return trace_diff_page(before, after, self.changes, self._traffic, self.findings, match)
 
 
+class _FlowDiff(_TraceDiff):
+    """Like the diff of their traces, and true too if any step differs.
+
+    Attributes:
+        steps: The first step that differs, as it is before and after, or None.
+    """
+
+    def __init__(self, before: "Flow", after: "Flow") -> None:
+        super().__init__(before.trace, after.trace)
+        self.steps = first_difference(before, after)
+
+    def __bool__(self) -> bool:
+        return bool(self.steps) or super().__bool__()
+
+    def records(self) -> list[dict[str, Any]]:
+        sides = [repr(step) if step else "" for step in self.steps or ()]
+        first = dict(zip(self._COLUMNS, ("first step that differs", "step", *sides), strict=False))
+        return ([first] if self.steps else []) + super().records()
+
+    def _page(self, match: Match | None = None) -> Page:
+        page = super()._page(match)
+        if not self.steps:
+            return page
+        before, after = (trace._program for trace in self._traces)
+        site = next(step.site for step in reversed(self.steps) if step)
+        rest = page.summary if super().__bool__() else ()
+        blocks = (difference(before, after, self.steps), *page.blocks)
+        return Page(page.title, (f"first differs at {site}", *rest), blocks, has_flow=True)
+
+
 def _estimated(estimate: Estimate | None) -> dict[str, object]:
     names = ("fits", "peak_nbytes", "seconds", "tokens_per_second")
     figures = {name: getattr(estimate, name) for name in names} if estimate else {}
@@ -127,15 +161,16 @@ def side(obj: object) -> Layout:
 
 
 def diff(before: Any, after: Any) -> Diff:
-    """Compares two models, layouts or traces by where data is placed, not by how specs are spelled.
+    """Compares two models, layouts, traces or flows by where data is placed, however it is spelled.
 
     Plans with jobs are also compared by their estimates. Either may be the path of a saved layout.
     """
     traces = [x for x in (before, after) if isinstance(x, Result) and hasattr(x, "collectives")]
-    if len(traces) == 2:
-        return _TraceDiff(before, after)
+    if len(traces) == 2 and type(before) is type(after):
+        return (_FlowDiff if isinstance(before, Sequence) else _TraceDiff)(before, after)
     if traces:
-        raise TypeError("A trace can be compared only with another trace.")
+        kind = type(traces[0]).__name__.lower()
+        raise TypeError(f"A {kind} can be compared only with another {kind}.")
     old, new = side(before), side(after)
     return Diff(old, new, changes(old._snapshot, new._snapshot))
 

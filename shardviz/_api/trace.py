@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -34,7 +34,7 @@ class Trace(Result):
     """What a compiled program holds, computes and moves, and how its activations are sharded."""
 
     __module__ = "shardviz"
-    _COLUMNS = tuple(each.name for each in dataclasses.fields(Collective))
+    _COLUMNS = (*(f.name for f in dataclasses.fields(Collective) if f.compare), "reason")
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -83,7 +83,7 @@ class Trace(Result):
         return traffic_findings(self._program)
 
     def records(self) -> list[dict[str, Any]]:
-        return [asdict(collective) for collective in self._program.collectives]
+        return [{key: getattr(each, key) for key in self._COLUMNS} for each in self.collectives]
 
     def _page(self, match: Match | None = None) -> Page:
         if match is not None and not self._program.has_name(match):
@@ -104,8 +104,8 @@ def trace(
     """Compiles a call without running it, and tells what it would hold, compute and move.
 
     Args:
-        fn_or_model: A JAX or torch function, a torch or NNX module, which may have no data, or
-            a model's name or config, as `plan` takes them.
+        fn_or_model: A JAX or torch function, a torch, NNX or Linen module, which may have no
+            data, or a model's name or config, as `plan` takes them.
         args: Its arguments, as arrays, tensors or shapes. One without a sharding is replicated.
         grad: Adds the backward pass, for a module's parameters or a function's first argument. It
             differentiates the sum of the first floating-point result, with `jax.grad`, or with
@@ -120,10 +120,27 @@ def trace(
     Example:
         sv.trace(model, tokens, grad=True, chip="v5e")
     """
+    options = {"grad": grad, "mesh": mesh, "sharder": sharder, "chip": chip}
+    return Trace(compile_program("trace", fn_or_model, args, kwargs, **options))
+
+
+def compile_program(
+    caller: str,
+    fn_or_model: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    grad: bool | Callable[..., Any],
+    mesh: Any,
+    sharder: Sharder | None,
+    chip: str | None,
+    most_ops: int | None = None,
+) -> Program:
     is_named = is_description(fn_or_model)
     if not (is_named or callable(fn_or_model)) or isinstance(fn_or_model, type):
         raise TypeError(
-            f"trace takes a function or a torch module, or a model's name, not {fn_or_model!r:.60}."
+            f"{caller} takes a function or a torch module, or a model's name, not "
+            f"{fn_or_model!r:.60}."
         )
     require_finite((args, kwargs), is_torch_module)
     if mesh is None and sharder is not None:
@@ -138,7 +155,7 @@ def trace(
     if hardware and not hardware.link:
         raise ValueError(f"Times need a chip's name, such as 'v5e', and not its size, {chip!r}.")
     transform = grad if callable(grad) else jax.grad if grad else None
-    request = Request(args, kwargs, transform, None, None)
+    request = Request(args, kwargs, transform, None, None, most_ops=most_ops)
     if mesh is not None:
         mesh = mesh if isinstance(mesh, Mesh) else Mesh(mesh)
         if hardware and mesh._chip and hardware != chip_of(mesh._chip):
@@ -159,7 +176,7 @@ def trace(
     else:
         program = trace_call(fn_or_model, request)
     hardware = hardware or program.compiled_for
-    return Trace(with_estimates(program, hardware) if hardware else program)
+    return with_estimates(program, hardware) if hardware else program
 
 
 def _as_it_lies(model: Any, mesh: Mesh) -> Sharder:

@@ -28,6 +28,10 @@ def is_nnx_variable(value: object) -> bool:
     return _is_instance(value, "flax.nnx", "Variable")
 
 
+def is_linen_module(value: object) -> bool:
+    return _is_instance(value, "flax.linen", "Module")
+
+
 def is_linen_box(value: object) -> bool:
     return _is_instance(value, "flax.core.meta", "Partitioned")
 

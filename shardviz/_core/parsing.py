@@ -93,6 +93,11 @@ def is_batch_axis(axis: str) -> bool:
     return name in _FOR_FSDP or _USES.get(name) == "expert" or bool(_FOR_COPIES.search(axis))
 
 
+def use_of_axis(axis: str) -> str | None:
+    """Gives "tensor" or "expert", if its name says so."""
+    return _USES.get(axis.lower())
+
+
 def axis_uses(sizes: Mapping[str, int]) -> dict[str, str]:
     """The axes that their names suggest for "fsdp", "tensor" and "expert"."""
 
@@ -102,5 +107,5 @@ def axis_uses(sizes: Mapping[str, int]) -> dict[str, str]:
     uses: dict[str, str] = {}
     for axis in sorted(sizes, key=rank):
         if not _FOR_COPIES.search(axis):
-            uses.setdefault(_USES.get(axis.lower(), "fsdp"), axis)
+            uses.setdefault(use_of_axis(axis) or "fsdp", axis)
     return uses

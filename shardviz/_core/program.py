@@ -1,11 +1,15 @@
 """What a compiled program holds on a device, and what it moves between devices."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
+from shardviz._core import words
 from shardviz._core.hardware import Chip
+from shardviz._core.movement import Movement
 from shardviz._core.placement import DeviceMesh, Spec
 from shardviz._core.snapshot import Match, Snapshot, name_pattern
+from shardviz._core.tensor import TensorLayout
 from shardviz._core.types import Shape
 
 
@@ -81,6 +85,12 @@ class Collective:
     """An estimate for one run, if the trace was given a chip."""
     note: str = ""
     """What about it couldn't be read."""
+    movement: Movement = field(default=Movement(), compare=False, repr=False)
+
+    @property
+    def reason(self) -> str:
+        """Why it is there, in one sentence."""
+        return self.movement.reason(self.kind, self.axes)
 
     @property
     def site(self) -> str:
@@ -91,6 +101,63 @@ class Collective:
     def total_nbytes(self) -> int:
         """Over all its runs. A loop of unknown length counts once."""
         return self.nbytes * (1 if self.count is None else self.count)
+
+
+class Scope(NamedTuple):
+    """A scan, a while loop, a branch of a cond or a shard_map, in which steps stand."""
+
+    kind: str
+    source: str
+    branch: int | None
+    position: int
+    """Tells it from another of the same line."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Step:
+    """One op of a program, with the layouts that the compiler chose for it."""
+
+    op: str
+    """"matmul", "add", "reshape" and so on."""
+    inputs: tuple[TensorLayout, ...]
+    """As they are placed before the step's collectives."""
+    outputs: tuple[TensorLayout, ...]
+    """As they are placed after them."""
+    collectives: tuple[Collective, ...]
+    source: str
+    module: str | None
+    phase: str
+    code: str
+    """The text of its source line."""
+    count: int | None = 1
+    """How often it runs, or None in a loop whose length depends on the data."""
+    flops: int = 0
+    """Of a matmul or a convolution, on one device, each time that it runs."""
+    nbytes: int = 0
+    """What such an op reads and writes on one device."""
+    seconds: float | None = None
+    """An estimate of that arithmetic for one run, if there is a chip."""
+    forward: "Step | None" = None
+    """For a step of the backward pass, the one of which it is the gradient."""
+    primal: TensorLayout | None = None
+    """If a gradient loses its sharding here, the array that it belongs to."""
+    reused: tuple[tuple[int, TensorLayout], ...] = ()
+    """The inputs that it takes as an earlier step's collective left them, each with that layout."""
+    scopes: tuple[Scope, ...] = ()
+    is_recomputed: bool = False
+    is_repeated: bool = False
+    """True for a matmul of which every device does all."""
+    batch_dims: tuple[int | None, ...] = ()
+    """For each input and then each output, the dimension that runs over the batch."""
+
+    @property
+    def site(self) -> str:
+        return self.module or self.source or "unattributed"
+
+    def __repr__(self) -> str:
+        results = ", ".join(f"{words.shape(t.shape)} {t.placement}" for t in self.outputs)
+        moves = "".join(f", {each.kind}" for each in self.collectives)
+        return words.printable(f"<{self.op} at {self.site}: {results}{moves}>")
 
 
 @dataclass(frozen=True)
@@ -167,6 +234,10 @@ class Program:
     """The tensors of the module that was traced, as they were taken to be placed."""
     keeps_batch_split: bool = False
     """Whether that module is prepared, or has been given to `keep_batch_split`."""
+    steps: tuple[Step, ...] = ()
+    """Their collectives, one after another, are the program's."""
+    batch: TensorLayout | None = None
+    """The argument whose first dimension is the batch, if one is sharded along that."""
 
     @property
     def has_backward(self) -> bool:
@@ -183,3 +254,12 @@ class Program:
         names = (tensor.name for tensor in self.activations.tensors)
         buffers = (buffer.name for buffer in self.footprint.buffers)
         return any(map(name_pattern(match).search, (*sites, *names, *buffers)))
+
+
+def with_steps(program: Program, steps: Iterable[tuple[Step, Step]]) -> Program:
+    """Each pair is a step and what takes its place. The ties between steps follow."""
+    new: dict[Step | None, Step] = {}
+    for old, step in steps:
+        new[old] = replace(step, forward=new.get(old.forward)) if old.forward else step
+    collectives = tuple(each for step in new.values() for each in step.collectives)
+    return replace(program, steps=tuple(new.values()), collectives=collectives)

@@ -106,6 +106,22 @@ class MapOverShards:
 
 
 @dataclass(frozen=True)
+class PlaceBeforeLoop:
+    """Give an array this spec once, before the loop that needs it so in every pass."""
+
+    spec: Spec
+    name: str
+    source: str
+
+
+@dataclass(frozen=True)
+class CheckVma:
+    """Let the shard_map at this line track which of its values differ between devices."""
+
+    source: str
+
+
+@dataclass(frozen=True)
 class SplitGradients:
     """Trace with `sv.grad` in place of `jax.grad`."""
 
@@ -132,7 +148,14 @@ class SplitResult:
 
 LayoutRemedy = Shard | Respec | Retie | UseResult | Initialize | Release | PlanAgain
 ProgramRemedy = (
-    UseStrategy | KeepBatchSplit | Constrain | MapOverShards | SplitGradients | SplitResult
+    UseStrategy
+    | KeepBatchSplit
+    | Constrain
+    | PlaceBeforeLoop
+    | MapOverShards
+    | CheckVma
+    | SplitGradients
+    | SplitResult
 )
 RankRemedy = SplitEvenly | Reshard
 Remedy = LayoutRemedy | ProgramRemedy | RankRemedy

@@ -104,3 +104,12 @@ def mesh_slice(axes: Iterable[str]) -> str:
 def part(key: str) -> str:
     """What a view calls a part of a device's memory."""
     return "KV cache" if key == "cache" else key
+
+
+def tail(name: str, most: int = 20) -> str:
+    """As many of a dotted name's last parts as fit, but no number in front: "q_proj.weight"."""
+    sign, parts = "∂" if name.startswith("∂") else "", name.removeprefix("∂").split(".")
+    while len(parts) > 2 and (len(".".join(parts)) > most or parts[0].isdigit()):
+        parts.pop(0)
+    parts = parts[1:] if len(parts) == 2 and parts[0].isdigit() else parts
+    return name if len(name) <= most else sign + ".".join(parts)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardviz._core.hardware import Chip
 from shardviz._core.network import Network
-from shardviz._core.program import Buffer, Collective, Program
+from shardviz._core.program import Buffer, Collective, Program, Step, with_steps
 from shardviz._inspect.folding import fold
 
 
@@ -16,6 +16,8 @@ def with_estimates(program: Program, chip: Chip) -> Program:
     network = Network(chip, program.mesh.sizes if program.mesh else {}, shape)
 
     def estimate(c: Collective) -> float | None:
+        if c.movement.is_scattered:  # a chip's compiler makes one collective of the two
+            return network.seconds("reduce-scatter", c.nbytes / c.group_size, c.axes, c.group_size)
         return network.seconds(c.kind, c.nbytes, c.axes, c.group_size) if c.axes else None
 
     seconds = {id(collective): estimate(collective) for collective in program.collectives}
@@ -30,8 +32,24 @@ def with_estimates(program: Program, chip: Chip) -> Program:
             together = estimate(replace(chain[-1], axes=axes, group_size=devices)) or 0
             nbytes = max(1, sum(step.nbytes for step in chain))
             seconds |= {id(step): together * step.nbytes / nbytes for step in chain}
-    timed = tuple(replace(c, seconds=seconds[id(c)]) for c in program.collectives)
-    return replace(program, collectives=timed, chip=chip)
+
+    def timed(step: Step) -> Step:
+        if not (step.collectives or step.flops):
+            return step
+        # The roofline: a matmul takes as long as its arithmetic, or as reading and writing HBM.
+        own = max(step.flops / chip.flops, step.nbytes / chip.memory_bandwidth)
+        moves = tuple(replace(c, seconds=seconds[id(c)]) for c in step.collectives)
+        return replace(step, collectives=moves, seconds=own if step.flops else None)
+
+    return replace(with_steps(program, ((s, timed(s)) for s in program.steps)), chip=chip)
+
+
+def compute_seconds(program: Program) -> float:
+    return sum((step.seconds or 0) * (step.count or 1) for step in program.steps)
+
+
+def traffic_seconds(program: Program) -> float:
+    return sum(total.seconds for total in totals(program.collectives).values())
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from shardviz._core.placement import DeviceMesh
 
-Style = Literal["", "strong", "muted", "code", "axis", "warning", "note", "good"]
+Style = Literal["", "strong", "muted", "code", "axis", "warning", "note", "good", "move"]
 
 
 class Span(NamedTuple):
@@ -43,6 +43,8 @@ class Cell(NamedTuple):
     """The device's own colour, where the fill shows bytes."""
     hollow: bool = False
     """True where no device holds the data, or where tiles were left out."""
+    is_partial: bool = False
+    """True where its devices hold the terms of a sum, and not copies."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Finder(NamedTuple):
 @dataclass(frozen=True)
 class Grid:
     panels: tuple[Panel, ...]
-    size: Literal["small", "large", "cards", "dots"]
+    size: Literal["small", "large", "cards", "dots", "devices"]
     across: str = ""
     down: str = ""
     footnote: str = ""
@@ -136,6 +138,32 @@ class Beside:
     is_legend: bool = False
 
 
+@dataclass(frozen=True)
+class Operand:
+    """An array in an equation."""
+
+    grid: Grid
+    lines: tuple[Line, ...]
+
+
+@dataclass(frozen=True)
+class Equation:
+    """Operands and signs, to be read from left to right."""
+
+    terms: tuple[Block, ...]
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A collective, with a panel for each device on either side."""
+
+    before: Grid
+    after: Grid
+    sources: tuple[tuple[int, ...], ...]
+    """For each panel after, the panels before from which it receives."""
+    caption: str
+
+
 NamePattern = list[list[str | tuple[str, int, int, int]]]
 """For each part of a name, its words and its (stem, first, last, digits) runs."""
 
@@ -152,6 +180,10 @@ class Row:
     flagged: bool = False
     detail: Block | None = None
     open: bool = False
+    phase: str = ""
+    is_tinted: bool = False
+    continues: bool = False
+    """True if it belongs to the row above."""
 
 
 class Column(NamedTuple):
@@ -174,9 +206,23 @@ class Table:
     compact: bool = False
     """Narrower grids, for a table with many of them across."""
     meshes: tuple[DeviceMesh, ...] = ()
+    is_flow: bool = False
 
 
-Block = Line | Grid | Bar | Timeline | Notice | Verdict | Stack | Beside | Table
+Block = (
+    Line
+    | Grid
+    | Bar
+    | Timeline
+    | Notice
+    | Verdict
+    | Stack
+    | Beside
+    | Table
+    | Operand
+    | Equation
+    | Exchange
+)
 
 
 @dataclass(frozen=True)
@@ -184,6 +230,8 @@ class Page:
     title: str
     summary: tuple[str, ...]
     blocks: tuple[Block, ...]
+    has_flow: bool = False
+    """Whether it needs the styles and the script for steps, which other views do without."""
 
 
 def muted(text: str) -> Line:

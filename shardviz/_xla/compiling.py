@@ -13,18 +13,22 @@ from tqdm.auto import tqdm
 
 from shardviz._core import words
 from shardviz._core.errors import warn
+from shardviz._core.placement import DeviceMesh
 from shardviz._core.program import Program
 from shardviz._core.types import Tree
 from shardviz._inspect.inspection import snapshot_of
 from shardviz._inspect.read.devices import chip_and_slice, memory_limit
 from shardviz._inspect.read.jax_arrays import read_mesh, read_sharding, with_axis_names
-from shardviz._models.members import is_tensor
+from shardviz._models.members import is_module, is_tensor
 from shardviz._sharding.compat import tpu_compiler
 from shardviz._sharding.sharders.assignment import Sharder
 from shardviz._sharding.sharders.specs import partition_spec
-from shardviz._xla.compat import hlo_dump
+from shardviz._xla.compat import hlo_dump, op_marks
 from shardviz._xla.compat.chosen_shardings import when_chosen
-from shardviz._xla.hlo.dumps import read_dump
+from shardviz._xla.dumps import read_dump
+from shardviz._xla.flow.ops import read_ops, runs_linen
+from shardviz._xla.flow.steps import Traced
+from shardviz._xla.hlo.origin import linen_modules, marked_modules
 from shardviz._xla.hlo.parser import CutShort
 from shardviz._xla.shapes import Arguments, path_name, placed, widest_mesh
 
@@ -87,6 +91,9 @@ class Request:
     """Whether the whole result is made beside the gradients, and not just the loss."""
     names: tuple[str, ...] = ()
     """The names of the first arguments."""
+    weights: int = 0
+    """How many of the first arguments hold a model's tensors, though they are no modules."""
+    most_ops: int | None = None
 
 
 def _floats(tree: Tree) -> dict[str, jax.Array]:
@@ -159,6 +166,8 @@ def compile_call(
         if donated or is_placed_anew:
             traced = hlo_dump.trace_afresh(program, arguments.shapes, donated)
         progress.stage("Lowering")
+        _refuse_if_long(traced, title, request.most_ops)
+        equations = op_marks.mark(traced)
         lowered = traced.lower()
     dump = hlo_dump.compile_with_dump(lowered, arguments.platform, progress.stage)
     _warn_of_constants(traced, title)
@@ -178,8 +187,14 @@ def compile_call(
         raise ValueError(f"Can't read the collectives of {title}: its inputs need a NamedSharding.")
     devices = devices or jax.devices()[:1]
     chip, slice_shape = chip_and_slice(devices)
+    args, kwargs = arguments.given(arguments.shapes)
+    is_linen = not modules() and runs_linen(equations)
+    modules_in = linen_modules(arguments.names) if is_linen else marked_modules(modules())
+    ops, makers = read_ops(equations, modules_in), op_marks.makers(traced.jaxpr.jaxpr)
+    told = Traced(ops, arguments.names, _are_weights(request), makers)
+    on = mesh or DeviceMesh((), [devices[0].id], devices[0].platform)
     try:
-        reading = read_dump(dump, mesh, bool(slice_shape), modules(), arguments.names)
+        reading = read_dump(dump, on, bool(slice_shape), modules_in, told)
     except CutShort as error:
         raise ValueError(
             f"Can't read the collectives of {title}: {error}. If the disk is full, make room in "
@@ -191,7 +206,8 @@ def compile_call(
         held, made = (sum(map(_shard_nbytes, side)) for side in (arguments.shapes, results))
         rest = max(0, footprint.peak - held - made)
         footprint = replace(footprint, arguments=held, results=made, temporaries=rest)
-    args, kwargs = arguments.given(arguments.shapes)
+    final = snapshot_of({"output": outputs}, may_be_empty=True)
+    of_modules = tuple(each for each in reading.flow.outputs if each.name not in final.by_name)
     return Program(
         title,
         devices[0].platform,
@@ -199,9 +215,7 @@ def compile_call(
         tuple(reading.collectives),
         tuple(reading.gathers),
         inputs=snapshot_of((args, kwargs), may_be_empty=True),
-        activations=replace(
-            snapshot_of({"output": outputs}, may_be_empty=True), title=f"{title} output"
-        ),
+        activations=replace(final, title=f"{title} output", tensors=of_modules + final.tensors),
         footprint=replace(footprint, limit=footprint.limit or memory_limit(devices)),
         flops=reading.flops,
         compiled_for=chip,
@@ -211,7 +225,28 @@ def compile_call(
         gradients=snapshot_of({"params": _floats(args[0]), "grads": gradients})
         if request.grad
         else None,
+        steps=tuple(reading.flow.steps),
+        batch=reading.flow.batch,
     )
+
+
+def _refuse_if_long(traced: Any, title: str, most: int | None) -> None:
+    if most and (count := sum(1 for _ in op_marks.each_op(traced.jaxpr.jaxpr))) > most:
+        raise ValueError(
+            f"{title} has {count:,} ops, and a flow takes at most {most:,}. Give it one layer or "
+            "fewer of them, write the loop with jax.lax.scan, or use sv.trace for the totals."
+        )
+
+
+def _are_weights(request: Request) -> list[bool]:
+    """For each tensor of the call, whether it is known to belong to a model or an optimizer."""
+    return [
+        number < request.weights or is_module(part)
+        for number, argument in enumerate((*request.args, request.kwargs))
+        for part in jax.tree.leaves(argument, is_module)
+        for leaf in jax.tree.leaves(part)
+        if is_tensor(leaf)
+    ]
 
 
 def _shard_nbytes(shape: jax.ShapeDtypeStruct) -> int:

@@ -11,8 +11,9 @@ from typing import TypeVar
 
 import torch
 
-from shardviz._core.program import Buffer, Collective, Program, Repeats
+from shardviz._core.program import Buffer, Collective, Program, Repeats, Step
 from shardviz._core.snapshot import Snapshot
+from shardviz._core.tensor import TensorLayout
 from shardviz._models.blocks import settings_of
 
 T = TypeVar("T")
@@ -21,7 +22,7 @@ T = TypeVar("T")
 @cache
 def _pattern(stack: str) -> re.Pattern[str]:
     return re.compile(
-        rf"^((?:params\.|grads\.)?{re.escape(stack + ('.' if stack else ''))})(\d+)\b"
+        rf"^((?:params\.|grads\.|∂)?{re.escape(stack + ('.' if stack else ''))})(\d+)\b"
     )
 
 
@@ -87,26 +88,53 @@ def _with_all_layers(program: Program, stack: Repeats) -> Program:
         return tuple(result)
 
     copies: dict[tuple[int, int], Collective] = {}
+    step_copies: dict[tuple[Step, int], Step] = {}
 
     def collective_in(collective: Collective, number: int) -> Collective:
         """A gather and the list of collectives refer to the same object."""
-        moved = replace(collective, module=_renamed(collective.module, stack, number))
+        old = collective.movement
+        movement = replace(
+            old,
+            name=_renamed(old.name, stack, number),
+            other=_renamed(old.other, stack, number),
+            before=old.before and _tensor_in(old.before, stack, number),
+            after=old.after and _tensor_in(old.after, stack, number),
+        )
+        module = _renamed(collective.module, stack, number) or None
+        moved = replace(collective, module=module, movement=movement)
         return copies.setdefault((id(collective), number), moved)
 
     def tensors(snapshot: Snapshot) -> Snapshot:
         every = repeated(
             snapshot.tensors,
             lambda t: t.name,
-            lambda t, n: replace(t, name=_renamed(t.name, stack, n)),
+            lambda t, n: _tensor_in(t, stack, n),
         )
         inside = [tensor for tensor in every if block_of(tensor.name, stack) is not None]
         by_layer = iter(sorted(inside, key=lambda tensor: block_of(tensor.name, stack) or 0))
         in_order = (t if block_of(t.name, stack) is None else next(by_layer) for t in every)
         return replace(snapshot, tensors=tuple(in_order))
 
+    def step_in(step: Step, number: int) -> Step:
+        def renamed(tensors: tuple[TensorLayout, ...]) -> tuple[TensorLayout, ...]:
+            return tuple(_tensor_in(tensor, stack, number) for tensor in tensors)
+
+        if (step, number) not in step_copies:
+            step_copies[step, number] = replace(
+                step,
+                module=_renamed(step.module, stack, number),
+                inputs=renamed(step.inputs),
+                outputs=renamed(step.outputs),
+                collectives=tuple(collective_in(each, number) for each in step.collectives),
+                forward=step.forward and step_in(step.forward, number),
+            )
+        return step_copies[step, number]
+
+    steps = _all_steps(program.steps, stack, range(first, stack.compiled), step_in)
     return replace(
         program,
-        collectives=repeated(program.collectives, lambda c: c.module, collective_in),
+        steps=tuple(steps),
+        collectives=tuple(each for step in steps for each in step.collectives),
         gathers=repeated(
             program.gathers,
             lambda g: g.collective.module,
@@ -120,6 +148,32 @@ def _with_all_layers(program: Program, stack: Repeats) -> Program:
             program.footprint, buffers=_all_buffers(program.footprint.buffers, stack)
         ),
     )
+
+
+def _tensor_in(tensor: TensorLayout, stack: Repeats, number: int) -> TensorLayout:
+    name = _renamed(tensor.name, stack, number)
+    return tensor if name == tensor.name else replace(tensor, name=name)
+
+
+def _all_steps(
+    steps: Sequence[Step], stack: Repeats, cycle: range, step_in: Callable[[Step, int], Step]
+) -> list[Step]:
+    """The missing layers follow the last one forwards, and so come before it backwards."""
+    result = list(steps)
+    for phase in ("forward", "backward"):
+        own: dict[int | None, list[Step]] = defaultdict(list)
+        for step in steps:
+            if step.phase == phase:
+                own[block_of(step.module, stack)].append(step)
+        if last := own[cycle[-1]]:
+            numbers = range(stack.compiled, stack.count)
+            at = result.index(last[-1]) + 1 if phase == "forward" else result.index(last[0])
+            result[at:at] = (
+                step_in(step, number)
+                for number in (numbers if phase == "forward" else reversed(numbers))
+                for step in own[cycle[(number - cycle.start) % len(cycle)]]
+            )
+    return result
 
 
 def _all_buffers(buffers: Sequence[Buffer], stack: Repeats) -> tuple[Buffer, ...]:

@@ -151,7 +151,7 @@ def _shortened(
     for tensor, shape in weights:
         (parameters if is_trainable(tensor) else others)[tensor.layout.name] = shape
     args = parameters, others, *subject.request.args
-    request = replace(subject.request, args=args, names=("", "", "input"))
+    request = replace(subject.request, args=args, names=("", "", "input"), weights=2)
     layouts = [(leaf, shape.sharding) for tensor, shape in weights for leaf in tensor.leaves]
     restore = restorer(subject.model)
     try:

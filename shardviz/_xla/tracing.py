@@ -4,10 +4,11 @@ import contextlib
 import sys
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 
+from shardviz._compat.flax_internals import is_linen_module
 from shardviz._core.program import Program
 from shardviz._core.types import Tree
 from shardviz._inspect.read.leaves import Modules, leaves
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
 def trace_call(function: Function, request: Request) -> Program:
     """A model's weights become arguments, wherever it stands, so that their layout counts."""
     owner: Any = getattr(function, "__self__", None)
+    if is_linen_module(function):
+        apply = cast(Any, function).apply
+        return _trace_function(apply, type(function).__name__, replace(request, names=("",)))
     if is_module(function):
         model, method, args = function, "__call__", request.args
     elif is_module(owner):

@@ -60,6 +60,9 @@ LABELS = {
     "regathered": "gathers, then reshards",
     "unpartitioned": "works on a replica",
     "batch-unsplit": "batch replicated",
+    "loop-invariant": "moves in every pass",
+    "summed-copies": "sums copies",
+    "repeated-matmul": "repeated on every device",
     "replicated-gradients": "",
     "attention-gather": "gathers",
     "large-temporary": "large temporary",
@@ -68,7 +71,7 @@ LABELS = {
 """Every code, with the mark that it leaves on its rows."""
 UNCHECKED = ("unknown", "unreached")
 """The codes that say which tensors a tick doesn't cover."""
-WITHOUT_TICK = (*UNCHECKED, "mesh-slice", "gathered")
+WITHOUT_TICK = (*UNCHECKED, "mesh-slice", "gathered", "batch-unsplit", "loop-invariant")
 """The notes that may well be meant, but that a tick would talk over."""
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from shardviz._core import remedies, words
 from shardviz._core.finding import Finding
@@ -11,26 +10,23 @@ from shardviz._core.program import Collective, Program, Work
 from shardviz._core.remedies import Remedy
 from shardviz._core.snapshot import Snapshot
 from shardviz._core.tensor import TensorLayout
-from shardviz._inspect.findings import capacity
+from shardviz._inspect.findings import capacity, waste
 from shardviz._inspect.findings.heads import cut_heads
-from shardviz._inspect.findings.wording import finding, subject
+from shardviz._inspect.findings.waste import TINY_BYTES
+from shardviz._inspect.findings.wording import about_sites, finding, subject
 from shardviz._inspect.fixes import with_fixes
-from shardviz._inspect.folding import folded_names
 from shardviz._inspect.pairing import parameter_of
 from shardviz._inspect.suggestions import used_axes
-
-_TINY_BYTES = 2**10
-
-
-class _Site(NamedTuple):
-    name: str
 
 
 def traffic_findings(program: Program) -> list[Finding]:
     checks = (
         _regathered,
         _unpartitioned,
-        _batch_unsplit,
+        waste.batch_unsplit,
+        waste.loop_invariant,
+        waste.summed_copies,
+        waste.repeated_matmuls,
         _replicated_gradients,
         _attention_gathers,
         capacity.program_over_capacity,
@@ -44,11 +40,9 @@ def traffic_findings(program: Program) -> list[Finding]:
 def _about(
     code: str, collectives: Sequence[Collective], headline: str, detail: str, remedy: Remedy | None
 ) -> Finding:
-    names = tuple(dict.fromkeys(c.site for c in sorted(collectives, key=lambda c: -c.total_nbytes)))
-    nbytes = sum(collective.total_nbytes for collective in collectives)
-    sites = words.some([group.label for group in folded_names(list(map(_Site, names)))], 2)
-    cost = f" Each device receives {words.size(nbytes)}. See {sites}."
-    return Finding.of(code, "warning", names, nbytes, headline, detail + cost, remedy)
+    costs = [(collective.site, collective.total_nbytes) for collective in collectives]
+    cost = f" Each device receives {words.size(sum(nbytes for _, nbytes in costs))}."
+    return about_sites(code, "warning", costs, headline, detail + cost, remedy)
 
 
 def _batch(program: Program) -> tuple[int, tuple[str, ...]]:
@@ -58,7 +52,7 @@ def _batch(program: Program) -> tuple[int, tuple[str, ...]]:
 
 
 def _regathered(program: Program) -> Iterator[Finding]:
-    wasted = [g for g in program.gathers if g.split_again and g.collective.nbytes > _TINY_BYTES]
+    wasted = [g for g in program.gathers if g.split_again and g.collective.nbytes > TINY_BYTES]
     if not wasted:
         return
     largest = max(wasted, key=lambda gather: gather.collective.nbytes)
@@ -73,17 +67,11 @@ def _regathered(program: Program) -> Iterator[Finding]:
 
 
 def _keep_batch_split(program: Program) -> Remedy | None:
-    """Unless that can't be done, or has been."""
-    _, axes = _batch(program)
-    is_torch = program.model is not None and program.model.torch
-    is_explicit = program.mesh is not None and not {*axes}.isdisjoint(program.mesh.explicit)
-    if not (axes and is_torch) or is_explicit or program.keeps_batch_split:
-        return None
-    return remedies.KeepBatchSplit(axes)
+    return waste.keep_batch_split(program, _batch(program)[1])
 
 
 def _unpartitioned(program: Program) -> Iterator[Finding]:
-    wasted = [g for g in program.gathers if g.work and g.collective.nbytes > _TINY_BYTES]
+    wasted = [g for g in program.gathers if g.work and g.collective.nbytes > TINY_BYTES]
     if not wasted or program.mesh is None:
         return
     largest = max(wasted, key=lambda gather: gather.collective.nbytes)
@@ -150,32 +138,6 @@ def _with_whole_heads(program: Program, cutting: list[str]) -> Remedy:
     return remedies.UseStrategy(tuple((use, axis) for use, axis in uses.items() if axis))
 
 
-def _batch_unsplit(program: Program) -> Iterator[Finding]:
-    size, axes = _batch(program)
-    # Where the sequence is as long as the batch, a table of positions looks like a whole batch.
-    ambiguous = any(size in tensor.shape[1:] for tensor in program.inputs.tensors)
-    lost = [
-        tensor
-        for tensor in program.activations.tensors
-        if tensor.kind == "activation" and len(tensor.shape) > 1 and tensor.shape[0] == size
-        if tensor.placement.mesh and tensor.splits[0] == 1 and not tensor.is_tiny
-        if not ambiguous or {*axes} & {*sum(tensor.placement.spec, ())}
-    ]
-    if lost:
-        nbytes = sum(tensor.shard_nbytes for tensor in lost)
-        yield finding(
-            "batch-unsplit",
-            "warning",
-            lost,
-            nbytes,
-            f"{subject(lost, 'has', 'have', 'activation')} lost the batch's sharding over "
-            f"{' and '.join(axes)}.",
-            f"Each device works on every example, {words.size(nbytes)} in all, and activations "
-            "move instead of weights.",
-            _keep_batch_split(program),
-        )
-
-
 def _replicated_gradients(program: Program) -> Iterator[Finding]:
     both = program.gradients
     pairs = [(both.by_name[name], p) for name, p in parameter_of(both).items()] if both else []
@@ -189,7 +151,7 @@ def _replicated_gradients(program: Program) -> Iterator[Finding]:
             extra,
             f"{subject(pairs, 'comes', 'come', 'gradient')} out replicated.",
             f"With a bare jax.grad, a device holds {words.size(extra)} more than if they were "
-            "split like the parameters.",
+            "sharded like the parameters.",
             remedies.SplitGradients(),
         )
 
@@ -226,7 +188,7 @@ def _attention_gathers(program: Program) -> Iterator[Finding]:
         if any(tensor.heads and tensor.heads.fused for tensor in split):
             detail = (
                 "A fused QKV puts a head's query, key and value on different devices. No other "
-                f"split over {' and '.join(others)} costs less."
+                f"sharding over {' and '.join(others)} costs less."
             )
     elif others or not batch_axes:
         remedy = _with_whole_heads(program, others)

@@ -1,6 +1,7 @@
 """The pieces that findings are made of."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from shardviz._core import words
 from shardviz._core.finding import Finding, Severity
@@ -36,3 +37,22 @@ def finding(
     listed = f" See {words.some([group.label for group in groups], 2)}." if groups else ""
     names = tuple(t.name for t in sorted(tensors, key=lambda tensor: -tensor.nbytes))
     return Finding.of(code, severity, names, nbytes, headline, detail + listed, remedy)
+
+
+class _Site(NamedTuple):
+    name: str
+
+
+def about_sites(
+    code: str,
+    severity: Severity,
+    costs: Sequence[tuple[str, int]],
+    headline: str,
+    detail: str,
+    remedy: Remedy | None,
+) -> Finding:
+    """A finding about a program. `costs` are modules or source lines, each with its bytes."""
+    names = tuple(dict.fromkeys(site for site, _ in sorted(costs, key=lambda cost: -cost[1])))
+    sites = words.some([group.label for group in folded_names(list(map(_Site, names)))], 2)
+    nbytes = sum(nbytes for _, nbytes in costs)
+    return Finding.of(code, severity, names, nbytes, headline, f"{detail} See {sites}.", remedy)

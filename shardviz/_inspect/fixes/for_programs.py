@@ -34,6 +34,13 @@ def program_fix(remedy: remedies.ProgramRemedy, program: Program | None) -> str:
     explicit = program.mesh.explicit if program and program.mesh else ()
     if program and program.mesh and not program.is_absent and mesh_code(program.mesh) != sizes:
         imports, jax_mesh = "import jax, numpy; ", mesh_code(program.mesh)
+
+    def constrained(spec: Spec) -> str:
+        # On Explicit axes, a constraint is only an assertion.
+        is_explicit = explicit and {*sum(spec, ())} <= {*explicit}
+        place = "jax.sharding.reshard" if is_explicit else "jax.lax.with_sharding_constraint"
+        return f"{imports}x = {place}(x, jax.NamedSharding({jax_mesh}, {_spec(spec)}))"
+
     match remedy:
         case remedies.UseStrategy(uses):
             if traced and traced.is_plan:  # it was traced as if it were sharded
@@ -46,20 +53,28 @@ def program_fix(remedy: remedies.ProgramRemedy, program: Program | None) -> str:
             code = f"{mesh}.keep_batch_split({model.code}, {axes_code(axes)})"
             return commented(code, model.meaning)
         case remedies.Constrain(spec, source):
-            # On Explicit axes, a constraint is only an assertion.
-            is_explicit = explicit and {*sum(spec, ())} <= {*explicit}
-            place = "jax.sharding.reshard" if is_explicit else "jax.lax.with_sharding_constraint"
             return commented(
-                f"{imports}x = {place}(x, jax.NamedSharding({jax_mesh}, {_spec(spec)}))",
+                constrained(spec),
                 f"x is the array at {source or 'that point'}",
                 "keep this layout, or move one axis at a time" if any(spec) else "",
+            )
+        case remedies.PlaceBeforeLoop(spec, name, source):
+            where = f"put this before the loop at {source}" if source else "put it before the loop"
+            return commented(constrained(spec), f"x is {name}" if name != "x" else "", where)
+        case remedies.CheckVma(source):
+            return commented(
+                "import functools, jax; "
+                "shard_map = functools.partial(jax.shard_map, check_vma=True)",
+                f"in place of the one with check_vma=False at {source or 'that point'}",
             )
         case remedies.MapOverShards(spec, op, source, is_sure, other_axes_free):
             options = f"mesh={jax_mesh}, in_specs={_spec(spec)}, out_specs={_spec(spec)}"
             if other_axes_free:
                 options += f", axis_names={{{', '.join(map(quoted, sum(spec, ())))}}}"
+            if not is_sure:  # a kernel or a callback may not say how its results vary
+                options += ", check_vma=False"
             return commented(
-                f"{imports}op = jax.shard_map(op, {options}, check_vma=False)",
+                f"{imports}op = jax.shard_map(op, {options})",
                 f"op is the {op} at {source or 'that point'}, as a function of the array",
                 "" if is_sure else "this is right only if it needs nothing from other shards",
             )

@@ -30,7 +30,7 @@ _MAX_STEPS = 5000
 _NOT_OPERANDS = {"out", "non_blocking", "pin_memory"}
 
 
-class Step(NamedTuple):
+class ElementwiseOp(NamedTuple):
     """`function(*settings, *values)`, where the values are those of earlier steps."""
 
     function: Callable[..., Any] | None  # None takes the next argument
@@ -41,11 +41,11 @@ class Step(NamedTuple):
 class ShardFunction:
     def __init__(self, root: Node, host_array: Callable[[Node], Array]) -> None:
         self._shape, self._host_array = root.shape, host_array
-        self._steps: list[Step] = []
+        self._steps: list[ElementwiseOp] = []
         self._arguments: list[
             tuple[Any, bool]
         ] = []  # each with whether it is sharded as the result
-        self._numbered: dict[Step, int] = {}
+        self._numbered: dict[ElementwiseOp, int] = {}
         self._values: dict[tuple[Node, int], int] = {}
         self._came_from: dict[tuple[Window, int], int] = {}
         try:
@@ -64,21 +64,21 @@ class ShardFunction:
                 *(arrays.from_host(a, sharding) if split else a for a, split in self._arguments)
             )
 
-    def _append(self, step: Step) -> int:
+    def _append(self, step: ElementwiseOp) -> int:
         if len(self._steps) == _MAX_STEPS:
             raise formulas.Unreproducible("it is written in too many separate pieces to compile")
         self._steps.append(step)
         return len(self._steps)
 
     def _step(self, function: Callable[..., Any], settings: tuple[Any, ...], *values: int) -> int:
-        step = Step(function, settings, values)
+        step = ElementwiseOp(function, settings, values)
         if step not in self._numbered:
             self._numbered[step] = self._append(step)
         return self._numbered[step]
 
     def _argument(self, array: Any, split: bool = False) -> int:
         self._arguments.append((array, split))
-        return self._append(Step(None, (), ()))
+        return self._append(ElementwiseOp(None, (), ()))
 
     def _value(self, node: Node, at: int) -> int:
         if (node, at) not in self._values:
@@ -227,7 +227,7 @@ def _own_positions(shape: Shape, index: DTypeLike, sharding: NamedSharding) -> j
 
 @functools.lru_cache(maxsize=256)
 def _compiled(
-    steps: tuple[Step, ...],
+    steps: tuple[ElementwiseOp, ...],
     result: int,
     shape: Shape,
     index: DTypeLike,

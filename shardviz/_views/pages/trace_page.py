@@ -11,7 +11,7 @@ from shardviz._core.program import Collective, Program
 from shardviz._core.snapshot import Match, name_pattern
 from shardviz._core.tensor import TensorLayout
 from shardviz._inspect.folding import Fold, fold
-from shardviz._inspect.program_totals import totals
+from shardviz._inspect.program_totals import totals, traffic_seconds
 from shardviz._views.legend import Legend
 from shardviz._views.page import (
     Bar,
@@ -54,12 +54,12 @@ def trace_page(program: Program, findings: Sequence[Finding], match: Match | Non
     summary += ["forward and backward" if program.has_backward else "forward"]
     summary.append(words.flops(program.flops))
     if program.chip:
-        seconds = sum(total.seconds for total in totals(program.collectives).values())
+        seconds = traffic_seconds(program)
         summary.append(
             f"an estimated {words.duration(seconds)} of traffic on a {program.chip.name}"
         )
     verdict = (memory_bars.peak(program), *memory_bars.scaling(program))
-    found = (notices(findings, _tick(program)), *matched_only(match))
+    found = (notices(findings, tick(program)), *matched_only(match))
     memory = (*memory_bars.largest_buffers(program, match), *memory_bars.along_the_program(program))
     traffic = (
         _totals(program),
@@ -73,7 +73,7 @@ def trace_page(program: Program, findings: Sequence[Finding], match: Match | Non
     return Page(program.title, tuple(summary), blocks)
 
 
-def _tick(program: Program) -> str:
+def tick(program: Program) -> str:
     is_judged = program.footprint.limit is not None
     return "no problems found" + ("" if is_judged else " in its layouts and traffic")
 

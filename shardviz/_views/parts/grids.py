@@ -30,7 +30,6 @@ Bands = list[range]
 _OFF_DEVICE_LABELS = {"meta": "no data", "local": "local part"}
 _MOST_ACROSS = 16
 _MOST_NAMED = 4  # of a tile's devices
-_LABEL_CHARACTERS = 20  # that fit across a small grid
 
 
 def even_bands(parts: int, most: int) -> Bands:
@@ -49,7 +48,11 @@ def _bands_with_gap(parts: int, most: int) -> Bands:
 class GridMaker:
     """Makes the grids of one view, which share a legend and a scale of bytes."""
 
-    def __init__(self, legend: Legend, largest_shard: int = 0, most: int = 8) -> None:
+    def __init__(
+        self, legend: Legend, largest_shard: int = 0, most: int = 8, room: int = 20
+    ) -> None:
+        """`most` is how many tiles, and `room` how many characters, fit across a small grid."""
+        self._room = room
         self._legend = legend
         self._largest_shard = largest_shard
         self._most = most
@@ -142,11 +145,15 @@ class GridMaker:
         footnote = ""
         # Labels that don't fit, or that stand for several tiles, give way to one line below.
         merged = len(cells) < math.prod(placement.splits)
-        if merged or any(len(c.label) * across > _LABEL_CHARACTERS for c in cells.values()):
+        if merged or any(len(c.label) * across > self._room for c in cells.values()):
             cells = {block: cell._replace(label="") for block, cell in cells.items()}
             parts = [n for n in placement.splits if n > 1]
             footnote = f"{words.shape(parts)} tiles" if parts else "1 tile"
-            footnote += f", {placement.copies:,} copies" if placement.copies > 1 else ""
+            terms = placement.mesh.parts(placement.unreduced) if placement.mesh else 1
+            footnote += f", {terms:,} terms" if terms > 1 else ""
+            footnote += (
+                f", {placement.copies // terms:,} copies" if placement.copies > terms else ""
+            )
         if placement.memory != "device":
             footnote = f"{footnote} in {placement.memory}".strip()
         return Grid(_panels(bands, cells.__getitem__, lambda _: ""), "small", footnote=footnote)
@@ -164,10 +171,8 @@ class GridMaker:
         slots = self._legend.slots(platform, ids)
         name = f"{platform_name(platform)} {device_label(ids, most=8)}"
         if placement.unreduced:  # not copies, so neither striped nor grey
-            label = f"Σ {device_label(ids)}"
-            return Cell(
-                label, (self._legend.color(platform, ids[0]),), tooltip=f"Σ {name}", slots=slots
-            )
+            label, color = f"Σ {device_label(ids)}", self._legend.color(platform, ids[0])
+            return Cell(label, (color,), tooltip=f"Σ {name}", slots=slots, is_partial=True)
         if len(ids) > 1 and len(ids) == placement.copies == self._legend.size:
             return Cell(f"all {len(ids):,}", (NEUTRAL, "#dadde2"), tooltip=name, slots=slots)
         colors = self._legend.stripes(platform, holders[(0,) * len(block)].tolist())
@@ -217,7 +222,7 @@ def _dimension(tensor: TensorLayout, dim: int) -> str:
     axes = split_over(tensor, dim)
     if axes.startswith("÷"):
         return f"dim {dim} in {tensor.splits[dim]} parts"
-    return f"dim {dim} over {axes}" if axes else f"dim {dim} whole"
+    return f"dim {dim} over {axes}" if axes else f"dim {dim} not sharded"
 
 
 MAX_ROWS = 300

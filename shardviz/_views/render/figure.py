@@ -21,15 +21,19 @@ from shardviz._views.page import (
     Beside,
     Block,
     Cell,
+    Equation,
+    Exchange,
     Grid,
     Line,
     Notice,
+    Operand,
     Page,
     Span,
     Stack,
     Table,
     Timeline,
     Verdict,
+    muted,
 )
 
 _POINTS_PER_INCH = 72
@@ -108,7 +112,7 @@ def side_by_side(boxes: Iterable[Box], gap: float = 0, centered: bool = False) -
     shown = [box for box in boxes if box.width]
     height, x, placed = max((box.height for box in shown), default=0), 0.0, []
     for box in shown:
-        placed.append((x, centered * (height - box.height) / 2, box))
+        placed.append((x, (height - box.height) / 2 if centered else 0, box))
         x += box.width + gap
     return arrange(placed)
 
@@ -117,7 +121,7 @@ def stacked(boxes: Iterable[Box], gap: float = 0, centered: bool = False) -> Box
     shown = [box for box in boxes if box.height]
     width, y, placed = max((box.width for box in shown), default=0), 0.0, []
     for box in shown:
-        placed.append((centered * (width - box.width) / 2, y, box))
+        placed.append(((width - box.width) / 2 if centered else 0, y, box))
         y += box.height + gap
     return arrange(placed)
 
@@ -183,6 +187,7 @@ _FONTS = {
     "warning": Font(7.5, "#7a4300"),
     "note": Font(7.5, "#24507f"),
     "good": Font(7.5, "#1c5e2e"),
+    "move": Font(color="#b3470f", bold=True),
 }
 _CHIPS = {"axis": "#e9ebef", "warning": "#fdebc8", "note": "#dfeaf8", "good": "#dcf1e1"}
 _SEVERITY_COLORS = {"error": "#d9453a", "warning": "#e08a00", "note": "#8fa1ba"}
@@ -246,6 +251,13 @@ def _block(block: Block) -> Box:
             return flow(map(_block, block.blocks), _WIDTH + 120, 16)
         case Table():
             return _table(block)
+        case Operand():
+            return side_by_side([_grid(block.grid), stacked(map(_block, block.lines))], 5, True)
+        case Equation():
+            return flow(map(_block, block.terms), _WIDTH + 60, 10, centered=True)
+        case Exchange():
+            sides = [_grid(block.before), label("→", Font(12)), _grid(block.after)]
+            return stacked([side_by_side(sides, 14, True), _block(muted(block.caption))], 4)
 
 
 def _words(span: Span) -> list[Box]:
@@ -270,19 +282,23 @@ def _grid(grid: Grid) -> Box:
             size = (width + 0.7) / across - 0.7, max(1.25 * font.size, 16 / down)
         elif grid.size == "dots":
             size = 8, 8
+        elif grid.size == "devices":
+            size = 40 / across, 32 / down
         else:
             widest = max(text.width for row in texts for text in row) + 10
             tallest = max(text.height for row in texts for text in row) + 9
             least = 200 / across / len(grid.panels) if grid.size == "large" else 0
             size = max(widest, least), tallest
-        gap = 0.7 if small or grid.size == "dots" else 1.5
+        gap = 0.7 if small or grid.size in ("dots", "devices") else 1.5
         rows = (
             side_by_side((_cell(cell, text, *size) for cell, text in zip(*pair, strict=True)), gap)
             for pair in zip(panel.rows, texts, strict=True)
         )
         panels.append(stacked([label(panel.caption, _MUTED), stacked(rows, gap)], 1))
     directions = [f"{name} {way}" for name, way in ((grid.down, "↓"), (grid.across, "→")) if name]
-    body = flow(panels, _SMALL_WIDTH + 1, 2) if small else flow(panels, _WIDTH, 8)
+    width = 220 if grid.size == "devices" else _WIDTH
+    body = flow(panels, _SMALL_WIDTH + 1, 2) if small else flow(panels, width, 8)
+    directions = [grid.across] if grid.size == "devices" else directions
     footnote = label(grid.footnote, _MUTED._replace(size=7))
     return stacked([label(", ".join(directions), _MUTED), body, footnote], 2)
 
@@ -295,10 +311,12 @@ def _cell_text(cell: Cell, font: Font) -> Box:
 def _cell(cell: Cell, text: Box, width: float, height: float) -> Box:
     if cell.hollow:
         back = fill(width, height, "white", "#999999")
+    elif not cell.colors:
+        back = fill(width, height, "#e9ebef")
     elif len(cell.colors) > 1:
         back = stripes(width, height, cell.colors)
     else:
-        back = fill(width, height, cell.colors[0])
+        back = fill(width, height, cell.colors[0], INK if cell.is_partial else "none")
     if cell.accent:
         back = arrange([(0, 0, back), (0, 0, fill(width, 3, cell.accent))])
     return on_top(back, text)
@@ -318,7 +336,11 @@ def _table(table: Table) -> Box:
 
     def line(cells: list[Box]) -> Box:
         padded = (
-            Box(width, cell.height, arrange([(c.numeric * (width - cell.width), 0, cell)]).marks)
+            Box(
+                width,
+                cell.height,
+                arrange([(width - cell.width if c.numeric else 0, 0, cell)]).marks,
+            )
             for cell, width, c in zip(cells, widths, table.columns, strict=True)
         )
         return side_by_side(padded, 12, centered=True)

@@ -20,11 +20,14 @@ from shardviz._views.page import (
     Block,
     Cell,
     Column,
+    Equation,
+    Exchange,
     Finder,
     Grid,
     Group,
     Line,
     Notice,
+    Operand,
     Page,
     Panel,
     Row,
@@ -53,12 +56,14 @@ def script() -> str:
 
 def fragment(page: Page) -> str:
     summary = " · ".join(f"<span>{escape(part)}</span>" for part in page.summary)
+    parts = ("view", "flow") if page.has_flow else ("view",)
+    style, code = ("\n".join(asset(f"{part}.{kind}") for part in parts) for kind in ("css", "js"))
     return (
         # An untrusted notebook strips the data attribute, as it does the controls' own.
         f'<div class="shardviz" data-trusted>'
-        f"<style>{asset('view.css')}</style>"
+        f"<style>{style}</style>"
         f'<div class="sv-header"><b>{escape(page.title)}</b> {summary}</div>\n'
-        f"{_blocks(page.blocks)}{script()}</div>"
+        f"{_blocks(page.blocks)}<script>{code}</script></div>"
     )
 
 
@@ -118,6 +123,12 @@ def _block(block: Block) -> str:
             return f'<div class="{classes}">{_blocks(block.blocks)}</div>'
         case Table():
             return _table(block)
+        case Operand():
+            return f"{_grid(block.grid)}<div>{'<br>'.join(map(_line, block.lines))}</div>"
+        case Equation():
+            return f'<div class="sv-equation">{_blocks(block.terms)}</div>'
+        case Exchange():
+            return _exchange(block)
 
 
 def _line(line: Line) -> str:
@@ -194,6 +205,15 @@ def _grid(grid: Grid) -> str:
     )
 
 
+def _exchange(exchange: Exchange) -> str:
+    play = '<button type="button" class="sv-play" style="display:none">▶ play</button>'
+    return (
+        f'<div class="sv-exchange"{_json("data-sources", exchange.sources)}>'
+        f"{_grid(exchange.before)}<div>→{play}</div>{_grid(exchange.after)}"
+        f'<div class="sv-muted">{escape(exchange.caption)}</div></div>'
+    )
+
+
 def _finder(finder: Finder | None) -> str:
     """The script fills it in when its row is opened."""
     return f'<div class="sv-finder"{_json("data-finder", finder)}></div>' if finder else ""
@@ -220,6 +240,9 @@ def _panel(panel: Panel, grid: Grid) -> str:
 
 
 def _cell(cell: Cell, focusable: bool) -> str:
+    if not (cell.colors or cell.hollow):
+        return "<td></td>"
+    kind = "sv-hollow" if cell.hollow else "sv-partial" if cell.is_partial else ""
     style = f"background-color:{cell.colors[0]}" if cell.colors else "color:#888"
     if len(cell.colors) > 1:
         stops = ",".join(f"{color} 0 {7 * i}px" for i, color in enumerate(cell.colors, 1))
@@ -230,7 +253,7 @@ def _cell(cell: Cell, focusable: bool) -> str:
     if cell.caption:
         body = "<br>".join([f"<b>{body}</b>", *map(escape, cell.caption.splitlines())])
     return (
-        f'<td style="{style}"{_attribute("class", "sv-hollow" if cell.hollow else "")}'
+        f'<td style="{style}"{_attribute("class", kind)}'
         f"{_attribute('data-devices', cell.slots)}{_attribute('title', cell.tooltip)}"
         f"{_attribute('tabindex', '0' if focusable else '')}>{body}</td>"
     )
@@ -240,6 +263,7 @@ def _table(table: Table) -> str:
     head = "".join(f"<th{_align(c)}>{escape(c.title)}</th>" for c in table.columns)
     meshes = [(list(mesh.sizes.values()), words.runs(mesh.ids)) for mesh in table.meshes]
     classes = "sv-table" + (" sv-compact" if table.compact else "")
+    classes += " sv-flow" if table.is_flow else ""
     parts = [
         f'<table class="{classes}"{_json("data-meshes", meshes)}><thead><tr>{head}</tr></thead>\n'
     ]
@@ -252,7 +276,8 @@ def _table(table: Table) -> str:
                 f"{_block(group.heading)}</span></th></tr></tbody>\n"
             )
         parts += [_row(row, table, group) for row in group.rows]
-    controls = asset("controls.html") if table.controls else ""
+    controls = asset("flow_controls.html" if table.is_flow else "controls.html")
+    controls = controls if table.controls else ""
     return f'{controls}<div class="sv-scroll">{"".join(parts)}</table></div>'
 
 
@@ -272,15 +297,19 @@ def _row(row: Row, table: Table, group: Group) -> str:
     if row.detail:
         detail = (
             f'<tr class="sv-detail"><td colspan="{len(table.columns)}">'
-            f"<details{' open' * row.open}><summary>shards</summary>{_block(row.detail)}</details>"
-            "</td></tr>"
+            f"<details{' open' if row.open else ''}>"
+            f"<summary>{'details' if table.is_flow else 'shards'}</summary>"
+            f"{_block(row.detail)}</details></td></tr>"
         )
-    classes = (
-        "sv-row" + (" sv-nested" if group.heading else "") + (" sv-flagged" if row.flagged else "")
-    )
-    if group.collapsed:
-        classes += " sv-collapsed"
-    names = _json("data-names", row.names)
+    states = {
+        "nested": group.heading,
+        "flagged": row.flagged,
+        "collapsed": group.collapsed,
+        "tinted": row.is_tinted,
+        "continues": row.continues,
+    }
+    classes = "sv-row" + "".join(f" sv-{state}" for state, is_so in states.items() if is_so)
+    names = _json("data-names", row.names) + _attribute("data-phase", row.phase)
     return (
         f'<tbody class="{classes}" data-weight="{row.weight}"{names}>'
         f"<tr>{cells}</tr>{detail}</tbody>\n"

@@ -13,9 +13,12 @@ from shardviz._views.page import (
     Bar,
     Beside,
     Block,
+    Equation,
+    Exchange,
     Grid,
     Line,
     Notice,
+    Operand,
     Page,
     Panel,
     Stack,
@@ -64,6 +67,12 @@ def _block(block: Block) -> list[str]:
             return [line for part in block.blocks for line in _block(part)]
         case Table():
             return _table(block)
+        case Operand():
+            return [" ".join(text for line in block.lines for text in _block(line))]
+        case Equation():
+            return ["  ".join(text for term in block.terms for text in _block(term))]
+        case Exchange():
+            return textwrap.wrap(printable(block.caption), 100)
 
 
 def _width(line: str) -> int:

@@ -56,11 +56,12 @@
     const view = table.closest(".shardviz");
     const above = table.parentElement.previousElementSibling;
     const controls = above?.matches(".sv-controls") ? above : null;
-    const chosen = (name) => controls?.querySelector(`[name=${name}][aria-pressed=true]`).value;
+    const chosen = (name) => controls?.querySelector(`[name=${name}][aria-pressed=true]`)?.value;
     const words = controls?.querySelector("[type=search]").value.toLowerCase().match(/\S+/g) ?? [];
     const onlyFlagged = controls?.querySelector("[type=checkbox]").checked;
     const bySize = chosen("sort") === "size";
-    const narrowed = words.length > 0 || onlyFlagged;
+    const phase = chosen("phase");
+    const narrowed = words.length > 0 || onlyFlagged || !!phase;
     if (controls) view.classList.toggle("sv-by-bytes", chosen("color") === "bytes");
     table.classList.toggle("sv-by-size", bySize);
 
@@ -73,7 +74,8 @@
         heading.hidden = true;
         continue;
       }
-      const wanted = matches(body, words) && (!onlyFlagged || body.matches(".sv-flagged"));
+      const wanted = matches(body, words) && (!onlyFlagged || body.matches(".sv-flagged"))
+        && (!phase || body.dataset.phase === phase);
       const nested = body.matches(".sv-nested") && !bySize;
       if (wanted && nested) heading.hidden = false;
       body.hidden = !wanted;

@@ -17,6 +17,7 @@ import jax
 
 _MIN_TIME = "jax_persistent_cache_min_compile_time_secs"
 _PREFIX = "traced_"
+_PROPAGATED = "before_*spmd-partitioning.txt"
 _PARTITIONED = "after_*spmd-partitioning.before*"
 _ASSIGNMENT = "after_optimizations-buffer-assignment.txt"
 _STAGES = {_ASSIGNMENT: "Generating code", _PARTITIONED: "Optimising"}
@@ -43,6 +44,8 @@ class Dump(NamedTuple):
     final: str
     assignment: str
     live_ranges: str
+    propagated: str = ""
+    """The program just before it is partitioned, in which every array has its sharding."""
 
 
 def trace_afresh(
@@ -117,7 +120,8 @@ def compile_with_dump(lowered: Any, platform: str, on_stage: Callable[[str], Non
             given, partitioned, final = map(read, stages)
             # Older versions write the live ranges below the assignment.
             live_ranges = read("live-range.txt") or assignment
-            return Dump(outcome, given, partitioned, final, assignment, live_ranges)
+            texts = given, partitioned, final, assignment, live_ranges, read(_PROPAGATED)
+            return Dump(outcome, *texts)
 
     worker = ThreadPoolExecutor(1)
     with _nothing_cached():

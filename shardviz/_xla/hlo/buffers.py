@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from shardviz._core.program import Buffer, Footprint
-from shardviz._xla.hlo.origin import origin_of, phase_of
+from shardviz._xla.hlo.origin import ModulesIn, origin_of, phase_of
 from shardviz._xla.hlo.parser import CutShort, HloModule, arrays_in
 
 _ALLOCATION = re.compile(r"allocation \d+: size (\d+), (?:page \d+, )?(.*)")
@@ -44,7 +44,7 @@ def read_footprint(
     program: HloModule,
     assignment: str,
     live_ranges: str,
-    modules: Sequence[str],
+    modules: ModulesIn,
     arguments: Sequence[str],
 ) -> Footprint:
     """`program` is the final one, and `arguments` names its parameters."""

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import takewhile
 
 from shardviz._core.placement import DeviceMesh
 from shardviz._core.program import Collective, Gather
 from shardviz._xla.hlo.dataflow import WholeWork, is_only_sliced, source_chain, spec_before, work_of
-from shardviz._xla.hlo.origin import origin_of
+from shardviz._xla.hlo.origin import ModulesIn, nearest_op, origin_of
 from shardviz._xla.hlo.parser import (
     Computation,
     HloModule,
@@ -31,13 +32,46 @@ class _Context:
     note: str = ""
 
 
-def read_collectives(
-    text: str | HloModule, mesh: DeviceMesh, modules: Sequence[str], follows_gathers: bool = True
-) -> tuple[list[Collective], list[Gather]]:
-    program = HloModule(text) if isinstance(text, str) else text
+@dataclass(frozen=True)
+class Located:
+    """A collective, and where it stands in its program."""
+
+    collective: Collective
+    program: HloModule
+    mesh: DeviceMesh
+    places: tuple[tuple[Computation, Instruction], ...]
+    """Its callers, the outermost first, and then its own instruction."""
+
+    @property
+    def computation(self) -> Computation:
+        return self.places[-1][0]
+
+    @property
+    def instruction(self) -> Instruction:
+        return self.places[-1][1]
+
+    @cached_property
+    def op(self) -> int | None:
+        return nearest_op(self.places)
+
+    @property
+    def groups(self) -> tuple[tuple[int, ...], ...]:
+        """By the devices' ids."""
+        if not self.collective.group_size:
+            return ()
+        positions = device_groups(self.instruction.rest, len(self.mesh))
+        return tuple(map(tuple, self.mesh.id_array.ravel()[positions].tolist()))
+
+    @property
+    def reduction(self) -> str:
+        """The opcode with which it combines two values."""
+        combiner = self.program.computations[self.instruction.find(r"to_apply=%([\w.\-]+)")]
+        return combiner.instructions[combiner.root].opcode
+
+
+def find_collectives(program: HloModule, mesh: DeviceMesh, modules: ModulesIn) -> list[Located]:
     begun: set[tuple[str, str]] = set()
-    collectives, gathers = [], []
-    flows: dict[int, WholeWork] = {}
+    found = []
     for computation, instruction, context in _walk(program, program.entry, _Context()):
         # A TPU spreads one collective over a chain of fusions, each of which repeats it.
         if link := instruction.find(r'chain_id="(\d+)"'):
@@ -46,10 +80,18 @@ def read_collectives(
                 continue
             begun.add(key)
         collective = _collective(program, computation, instruction, context, mesh, modules)
-        if collective.group_size == 1:  # along an axis of one device, nothing moves
-            continue
-        collectives.append(collective)
-        if follows_gathers and instruction.opcode == "all-gather":
+        if collective.group_size != 1:  # along an axis of one device, nothing moves
+            places = (*context.callers, (computation, instruction))
+            found.append(Located(collective, program, mesh, places))
+    return found
+
+
+def follow_gathers(found: Sequence[Located]) -> list[Gather]:
+    gathers = []
+    flows: dict[int, WholeWork] = {}
+    for each in found:
+        collective, mesh, (computation, instruction) = each.collective, each.mesh, each.places[-1]
+        if instruction.opcode == "all-gather":
             flow = flows.setdefault(id(computation), WholeWork(computation, len(mesh)))
             before = source_chain(computation, instruction)
             of_input = before[-1].opcode in ("parameter", "get-tuple-element")
@@ -62,9 +104,9 @@ def read_collectives(
                 if work.is_asked_for and flow.feeds_split_product(instruction):
                     work = None  # as in Megatron's layout, when a layer's input is kept split
             first = list(takewhile(lambda step: step.opcode == "all-gather", before))[-1]
-            chain = "/".join((*(caller.name for _, caller in context.callers), first.name))
+            chain = "/".join((*(caller.name for _, caller in each.places[:-1]), first.name))
             gathers.append(Gather(collective, of_input, spec, chain, work))
-    return collectives, gathers
+    return gathers
 
 
 def _walk(
@@ -107,7 +149,7 @@ def _collective(
     instruction: Instruction,
     context: _Context,
     mesh: DeviceMesh,
-    modules: Sequence[str],
+    modules: ModulesIn,
 ) -> Collective:
     notes = [context.note]
     kind, result = _kind_and_result(computation, instruction)

@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +36,8 @@ class Array(NamedTuple):
     nbytes: int
 
 
-def arrays_in(shapes: str) -> list[Array]:
+@lru_cache(maxsize=4096)
+def arrays_in(shapes: str) -> tuple[Array, ...]:
     """Those of a text such as "(f32[2,3]{1,0}, s32[])", under NumPy's names."""
     arrays = []
     for name, dims in re.findall(r"\b(?!token)([a-z]\w*)\[([\d,]*)\]", shapes):
@@ -45,7 +46,7 @@ def arrays_in(shapes: str) -> list[Array]:
         shape = tuple(int(size) for size in dims.split(",") if size)
         itemsize = ITEMSIZES.get(dtype, max(1, int(bits or 8) // 8))
         arrays.append(Array(dtype, shape, itemsize * math.prod(shape)))
-    return arrays
+    return tuple(arrays)
 
 
 def elements_of(shapes: str) -> list[str]:
@@ -84,6 +85,23 @@ class Instruction:
         match = re.search(pattern, self.rest)
         return match[1] if match else ""
 
+    def numbers(self, attribute: str) -> list[int]:
+        """Those of an attribute such as dimensions={0,2}."""
+        return _numbers(self.find(rf"\b{attribute}=\{{([\d,]*)"))
+
+    @cached_property
+    def shape(self) -> Shape:
+        """That of its first array."""
+        return next((array.shape for array in arrays_in(self.result)), ())
+
+    @cached_property
+    def sharding(self) -> str:
+        return self.find(r", sharding=(\{.*?\})(?:, \w+=|$)")
+
+    @property
+    def target(self) -> str:
+        return self.find(r'custom_call_target="([^"]*)"')
+
     @cached_property
     def op_name(self) -> str:
         return self.find(r'op_name="((?:[^"\\]|\\.)*)"')
@@ -117,6 +135,14 @@ class Computation:
                 result = elements_of(result)[int(number)]
             return Instruction(name, result, "get-tuple-element", f"%{whole}), index={index}")
         return self.instructions[name]
+
+    def keeps(self, slot: int) -> bool:
+        """For a loop's body, whether it passes this element of its state on unchanged."""
+        root = self.origin(self.instructions[self.root])
+        if root.opcode != "tuple":
+            return False
+        end = self.origin(self.operands(root)[slot])
+        return _slot(end) == slot and self.operands(end)[0].opcode == "parameter"
 
     def origin(self, instruction: Instruction) -> Instruction:
         """The instruction that a chain of copies starts from."""
@@ -194,7 +220,7 @@ class HloModule:
         def constant(value: Instruction) -> int | None:
             """One that stands in the loop, or is carried round it unchanged."""
             carried = _slot(value)
-            if carried is not None and _slot(body.origin(body.operands(step)[carried])) == carried:
+            if carried is not None and body.keeps(carried):
                 value = caller.origin(caller.operands(start)[carried])
             return _integer(value)
 
@@ -230,7 +256,7 @@ def _numbers(text: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", text)]
 
 
-def _order(text: str) -> NDArray[np.int64]:
+def device_order(text: str) -> NDArray[np.int64]:
     """A list of numbers, or "[4,2]T(1,0)": counting numbers in that shape, transposed."""
     if not text.startswith("["):
         return np.array(_numbers(text))
@@ -249,10 +275,10 @@ def device_groups(attributes: str, devices: int) -> list[list[int]]:
         groups = [_numbers(group) for group in re.findall(r"\{[\d,]*\}", match[1])]
         return groups or [list(range(devices))]
     if match := _IOTA.search(attributes):
-        return _order(match[2]).reshape(_numbers(match[1])).tolist()
+        return device_order(match[2]).reshape(_numbers(match[1])).tolist()
     if match := _MESH.search(attributes):
         sizes = {name: int(size) for name, size in re.findall(r"'([^']*)'=(\d+)", match[1])}
-        order = _order(match[2]) if match[2] else np.arange(math.prod(sizes.values()))
+        order = device_order(match[2]) if match[2] else np.arange(math.prod(sizes.values()))
         return _along(order, sizes, _AXIS.findall(match[3]))
     raise ValueError("no device groups found")
 

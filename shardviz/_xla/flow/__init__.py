@@ -1,0 +1,1 @@
+"""Follows the sharding through a compiled program, op by op."""
