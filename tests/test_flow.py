@@ -14,7 +14,9 @@ from jax.sharding import PartitionSpec as P
 
 import shardviz as sv
 from shardviz._api import flow as flow_api
+from shardviz._core.placement import DeviceMesh
 from shardviz._xla import compiling
+from shardviz._xla.flow.tilings import read_placement
 from support import jax_mesh, llama, llama_config
 
 XY = jax_mesh(x=2, y=4)
@@ -173,7 +175,7 @@ def test_layouts_inside_a_shard_map():
     assert flow[1].outputs[0].shape == (16, 64)
     assert flow.collectives[0].reason == "The code calls all_gather over x."
     assert flow.collectives[-1].reason.startswith("It is the gradient of the psum_scatter")
-    assert spec(flow[-1].outputs[0]) == "P(x, y)"
+    assert [spec(step.outputs[0]) for step in flow if step.flops][-1] == "P(x, y)"
 
 
 def test_parts_that_make_no_array_are_not_drawn_as_one():
@@ -399,3 +401,29 @@ def test_too_many_ops_are_refused_before_compiling(monkeypatch):
     monkeypatch.setattr(compiling.hlo_dump, "compile_with_dump", None)
     with pytest.raises(ValueError, match=r"long has 30 ops, and a flow takes at most 29\."):
         sv.flow(long, BATCH)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("", "{mesh[], replicated}", "P()"),
+        ("{devices=[4,2]<=[2,4]T(1,0)}", "{mesh['x'=2,'y'=4], [{'y'}, {'x'}]}", "P(y, x)"),
+        ("{devices=[1,8]0,1,2,3,4,5,6,7}", "{mesh['a'=8], [{}, {'a'}]}", "P(None, (x, y))"),
+        (
+            "{devices=[2,1,4]<=[8] last_tile_dims={unreduced}}",
+            "{mesh['a'=8], [{'a':(1)2}, {}], unreduced={'a':(2)4}}",
+            "P(x, None) + y",
+        ),
+        (
+            "{devices=[1,4,2]<=[2,4]T(1,0) last_tile_dims={manual}}",
+            "{mesh['a'=4,'b'=2], device_ids=([2,4]T(1,0)), [{}, {'a'}], manual={'b'}}",
+            "P(None, y)",
+        ),
+    ],
+)
+def test_both_ways_in_which_xla_writes_a_sharding(old, new, expected):
+    mesh = DeviceMesh.of_sizes({"x": 2, "y": 4})
+    layouts = (sv.TensorLayout("", (8, 8), "", 1, read_placement(t, 2, mesh)) for t in (old, new))
+    assert list(map(spec, layouts)) == [expected] * 2
+    with pytest.raises(ValueError, match="Can't read XLA's sharding"):
+        read_placement("{something new}", 2, mesh)

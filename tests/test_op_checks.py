@@ -12,6 +12,13 @@ from shardviz._torch.compat.jax_precision import x64
 from shardviz._torch.ops import checks
 from test_keep_sharding import lines
 
+
+@pytest.fixture(autouse=True)
+def distributions_validate(monkeypatch):
+    """A call of torch.compile in another test turns this off for the whole process."""
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+
+
 INDEXING = lines("""
     f.embedding(i, x.T) | f.embedding_bag(i, x.T, i[:1] * 0) | x.gather(1, i[None]) | x[0].take(i)
     x.index_select(1, i) | x[:, i] | x[..., i] | x[None, 0, i] | x[i * 0, i] | x[:, i[1]]

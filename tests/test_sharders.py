@@ -128,7 +128,7 @@ def test_heads_that_do_not_divide_are_left_off_with_a_reason():
 def test_vocabulary_of_50257_gets_the_next_best_layout():
     sharder = sv.ParallelSharder(tensor="model")
     specs(FAMILIES["gpt2"][0](), sharder)
-    reason = "50257 doesn't divide by model=4, so dimension 1 is split instead"
+    reason = "50257 doesn't divide by model=4, so dimension 1 is sharded instead"
     assert sharder.reasons["transformer.wte.weight"] == reason
 
 

@@ -54,7 +54,8 @@ def fold_steps(steps: Sequence[Step]) -> list[Passage]:
 
     def stands_out(step: Step) -> bool:
         is_telling = bool(step.collectives or step.flops or step.primal)
-        return is_telling or (is_short and (step.op == "constraint" or not keeps_layout(step)))
+        is_written = is_short and (step.op, step.phase) != ("transpose", "backward")
+        return is_telling or (is_written and (step.op == "constraint" or not keeps_layout(step)))
 
     # A unit is a step that stands out, with the quiet ones before it.
     units: list[list[Step]] = [[]]

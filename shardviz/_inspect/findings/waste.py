@@ -150,7 +150,7 @@ def summed_copies(program: Program) -> Iterator[Finding]:
         "summed-copies",
         "warning",
         _costs(found),
-        f"{subject(found, 'adds', 'add', 'all-reduce')} up equal copies.",
+        f"{subject(found, 'adds', 'add', 'collective')} up equal copies.",
         f"The devices along {' and '.join(largest.axes)} hold the same values. "
         + (
             "With check_vma=False, the gradient of a shard_map can't know that."

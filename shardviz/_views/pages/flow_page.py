@@ -239,7 +239,8 @@ class FlowRows:
             Line.of(*terms),
         )
         return Operand(
-            self._grids.small(_as_matrix(tensor)), tuple(line for line in lines if line.spans)
+            replace(self._grids.small(_as_matrix(tensor)), footnote=""),
+            tuple(line for line in lines if line.spans),
         )
 
     def _cost(self, seconds: float | None, color: str, amount: str) -> Block:

@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from jax._src import core, source_info_util
+from jax.extend.core import ClosedJaxpr
 
 MARK = "shardviz_op_"
 """Followed by the op's position in program order."""
@@ -80,7 +81,7 @@ def mark(traced: Any) -> list[MarkedOp]:
     def copied(value: Any, holder: int, branch: int) -> Any:
         if isinstance(value, core.Jaxpr):
             return value.replace(eqns=[marked(each, holder, branch) for each in value.eqns])
-        if isinstance(value, core.ClosedJaxpr):
+        if isinstance(value, ClosedJaxpr):
             return value.replace(jaxpr=copied(value.jaxpr, holder, branch))
         if type(value) is tuple:
             return tuple(copied(each, holder, number) for number, each in enumerate(value))

@@ -64,8 +64,7 @@ def name_values(graph: HloGraph, calls: dict[int, OpCall]) -> None:
             elif _keeps_name(value, call, graph):
                 value.name = source
             else:
-                module = call.op.modules[-1] if call.op.modules else ""
-                value.name = call.op.result or module.rpartition(".")[2]
+                value.name = call.op.result or (call.op.module or "").rpartition(".")[2]
 
 
 def _keeps_name(value: HloValue, call: OpCall, graph: HloGraph) -> bool:

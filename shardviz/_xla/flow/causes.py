@@ -134,7 +134,7 @@ def _written(node: HloNode, found: Located, nodes: Sequence[HloNode], graph: Hlo
         before=moved.layout,
         after=nodes[-1].results[0].layout,
         is_invariant=_is_invariant(node, moved),
-        adds_copies=node.opcode == "all-reduce" and moved.varies.isdisjoint(found.collective.axes),
+        adds_copies="reduce" in node.opcode and moved.varies.isdisjoint(found.collective.axes),
     )
     return Explained(node, moved, movement)
 

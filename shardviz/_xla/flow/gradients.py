@@ -51,6 +51,11 @@ def tie(steps: Sequence[OpCall]) -> Ties:
             ties.forward[step] = forward
             reached = forward.position if _shares_array(step, forward) else reached
             primal = _primal(step, forward)
+            if step.op.name == "matmul" == forward.op.name and _shares_array(step, forward):
+                # A loss's gradient may be a forward op, once its multiplication by 1 is dropped.
+                for value in {*step.inputs} - {*forward.inputs} - gradients:
+                    if value.maker and value.maker.op is not None and forward.outputs[0].name:
+                        value.name = _gradient_name(forward.outputs[0].name)
         for value in step.outputs:
             inherited = next((each.name for each in step.inputs if each in gradients), "")
             is_new = primal and primal.name and (step.op.name != "add" or not inherited)

@@ -80,6 +80,30 @@ def route_of(computation: Computation, collective: Instruction) -> Route:
     return Route(hops, own, source if is_made_here else None, user, position)
 
 
+def rename_for_user(
+    computation: Computation, collective: Instruction, nodes: Sequence[HloNode]
+) -> None:
+    """Newer XLA names a gather after its operand. This names it after the op that needs it.
+
+    `nodes` are those of the op whose name it bears.
+    """
+    name = collective.op_name
+
+    def is_link(each: Instruction) -> bool:
+        return each.opcode in ("all-gather", "collective-permute") and each.op_name == name
+
+    if not is_link(collective) or computation.operands(collective)[0].op_name != name:
+        return
+    links = [collective]
+    while (users := computation.users[links[-1].name]) and is_link(users[0]):
+        links.append(users[0])
+    results = (v for node in nodes if node.instruction.op_name == name for v in node.results)
+    is_result = any(value.layout.shard_shape == links[-1].shape for value in results)
+    if users and not is_result and op_of(users[0]) not in (None, op_of(collective)):
+        for link in links:
+            link.op_name = users[0].op_name
+
+
 def _unwrapped(hops: list[Hop]) -> list[Hop]:
     """XLA writes an all-to-all between a reshape, and a transpose and a reshape."""
     result: list[Hop] = []

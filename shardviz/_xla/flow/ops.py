@@ -64,6 +64,10 @@ class UserOp(NamedTuple):
     axes: tuple[str, ...]
     """The mesh axes that it names, as `axis_index` does."""
 
+    @property
+    def module(self) -> str | None:
+        return self.modules[-1] if self.modules else None
+
 
 def read_ops(equations: Sequence[MarkedOp], modules: ModulesIn) -> list[UserOp]:
     ops: list[UserOp] = []

@@ -81,11 +81,11 @@ def _result(node: HloNode, parts: dict[HloValue, _Part], graph: HloGraph) -> _Pa
     if is_edge_of_shard_map(node):
         inner = _from_another_shard_map(node)
         return parts[inner] if inner and inner in parts else _at_the_edge(node, operands[0], mesh)
+    if node.op is not None and graph.ops[node.op].name == "all_to_all":
+        return _after_all_to_all(node, parts, graph.ops[node.op].axes)
     if "channel_id=" in node.instruction.rest and node.opcode != "collective-permute":
         axes = axes_of(device_groups(node.instruction.rest, len(mesh)), mesh)
         return _after_collective(node, operands[0], axes)
-    if node.op is not None and graph.ops[node.op].name == "all_to_all":
-        return _around_all_to_all(node, parts, graph)
     return _after_op(node, operands)
 
 
@@ -122,21 +122,17 @@ def _after_collective(node: HloNode, part: _Part, axes: tuple[str, ...]) -> _Par
         return _without(part, axes)
     if node.opcode == "reduce-scatter":
         return _sharded(_without(part, axes), node.numbers("dimensions")[0], axes)
-    rest = _without(part, axes)
-    if node.opcode == "all-to-all":
-        return _sharded(rest, node.numbers("dimensions")[0], axes)
     return _Part(((),) * len(node.results[0].shape), unrelated=part.axes | {*axes})
 
 
-def _around_all_to_all(node: HloNode, parts: dict[HloValue, _Part], graph: HloGraph) -> _Part:
-    """The reshapes after one put the pieces in order, and leave its layout as it is."""
-    maker: HloNode | None = node
-    while maker and maker.op == node.op and maker.opcode != "all-to-all":
-        maker = maker.operands[0].maker if maker.operands else None
-    if maker and maker.op == node.op and len(maker.results[0].shape) == len(node.results[0].shape):
-        return parts[maker.results[0]]
-    operands = [parts.get(each, _Part(((),) * len(each.shape))) for each in node.operands]
-    return _after_op(node, operands)
+def _after_all_to_all(node: HloNode, parts: dict[HloValue, _Part], axes: tuple[str, ...]) -> _Part:
+    """XLA writes one between reshapes, so each of those is taken from the op's own operand."""
+    value, dims = node.results[0], []
+    while value.maker and value.maker.op == node.op and value.maker.operands:
+        dims += value.maker.numbers("dimensions") if value.maker.opcode == "all-to-all" else []
+        value = value.maker.operands[0]
+    part = parts.get(value, _Part(((),) * len(value.shape)))
+    return _sharded(_without(part, axes), dims[0], axes) if dims else part
 
 
 def _after_op(node: HloNode, operands: list[_Part]) -> _Part:

@@ -14,6 +14,7 @@ from shardviz._xla.flow.batch import find_batch
 from shardviz._xla.flow.calls import OpCall, module_outputs, name_values, op_call, pass_on_names
 from shardviz._xla.flow.dims import MATMULS
 from shardviz._xla.flow.graph import HloGraph, HloNode, HloValue
+from shardviz._xla.flow.movements import rename_for_user
 from shardviz._xla.flow.ops import UserOp
 from shardviz._xla.flow.shard_maps import place_parts
 from shardviz._xla.hlo.collectives import Located
@@ -62,14 +63,14 @@ def follow(
 ) -> Followed:
     """`final` are the collectives of the finished program, if they stand in for those `found`."""
     reader = _Reader(HloGraph(propagated, mesh, traced.ops, traced.arguments, traced.makers))
-    caused = _with_later_sums(list(map(reader.cause_of, found)))
+    caused = reader.causes_of(found)
     gathered = {id(each.found.instruction): each for each in caused}
     if final is not None:
         caused = [reader.cause_among(each, caused) for each in final]
     explained: dict[int, Collective] = {}
     collectives: dict[OpCall, list[Collective]] = defaultdict(list)
     for each, call, movement in caused:
-        explained[id(each.collective)] = replace(each.collective, movement=movement)
+        explained[id(each.collective)] = _with_cause(each.collective, call, movement)
         collectives[call].append(explained[id(each.collective)])
 
     batch, batch_dims = find_batch(reader.graph, traced.is_weight)
@@ -104,7 +105,14 @@ class _Reader:
         calls = (*self._calls.values(), *self._passings.values())
         return sorted(calls, key=lambda call: call.position)
 
-    def cause_of(self, found: Located) -> _Caused:
+    def causes_of(self, found: Sequence[Located]) -> list[_Caused]:
+        for each in found:
+            rename_for_user(
+                each.computation, each.instruction, self._nodes[op_of(each.instruction)]
+            )
+        return _with_later_sums(list(map(self._cause_of, found)))
+
+    def _cause_of(self, found: Located) -> _Caused:
         node, moved, movement = causes.explain(found, self._nodes[found.op], self.graph)
         call = self._call_of(found, node)
         forward = self.ties.forward.get(call)
@@ -134,6 +142,13 @@ class _Reader:
         return self._passings.setdefault(node, op_call(self.graph, op, [node]))
 
 
+def _with_cause(collective: Collective, call: OpCall, movement: Movement) -> Collective:
+    if call.op is _UNKNOWN_OP:
+        return replace(collective, movement=movement)
+    op, source = call.op, call.op.source or collective.source
+    return replace(collective, module=op.module, source=source, phase=op.phase, movement=movement)
+
+
 def _with_later_sums(caused: list[_Caused]) -> list[_Caused]:
     """A result that moves before it is summed is still in terms on its way."""
     pending: dict[OpCall, dict[str, tuple[str, ...]]] = {}
@@ -151,10 +166,16 @@ def _with_later_sums(caused: list[_Caused]) -> list[_Caused]:
 
 def _matmuls_by_op(partitioned: HloModule) -> dict[int | None, _Matmuls]:
     found: dict[int | None, _Matmuls] = defaultdict(list)
-    for computation in partitioned.computations.values():
+    callers: dict[str, int | None] = {}
+    for computation in reversed(partitioned.computations.values()):
         for instruction in computation.instructions.values():
-            if instruction.opcode in MATMULS:
-                found[op_of(instruction)].append((computation, instruction))
+            if instruction.opcode in ("call", *MATMULS):
+                op = op_of(instruction)
+                op = callers.get(computation.name) if op is None else op
+                if instruction.opcode == "call":  # an op may be lowered to a function of its own
+                    callers[instruction.find(r"to_apply=%([\w.\-]+)")] = op
+                else:
+                    found[op].append((computation, instruction))
     return found
 
 
@@ -168,7 +189,7 @@ def _step(
         tuple(value.layout for value in call.outputs),
         collectives,
         op.source,
-        op.modules[-1] if op.modules else None,
+        op.module,
         op.phase,
         op.code,
         count=call.nodes[0].context.runs if call.nodes else 1,

@@ -10,9 +10,13 @@ from numpy.typing import NDArray
 
 from shardviz._core.placement import UNKNOWN, DeviceMesh, Placement
 from shardviz._inspect.read.jax_arrays import with_axis_names
-from shardviz._xla.hlo.parser import axes_of, device_order
+from shardviz._xla.hlo.parser import MESH, axes_of, device_order, groups_along
 
 _TILED = re.compile(r"devices=\[([\d,]+)\](?:<=(\[[\d,]+\](?:T\([\d,]+\))?)|([\d,]+))")
+_NAMED = re.compile(rf"\{{{MESH}(?:, \[(.*?)\])?[,}}]")
+_WHOLE = re.compile(
+    r"(?:\{(?:mesh\[.*\](?:, device_ids=\(.*\))?, )?(replicated|manual|unreduced)\})?"
+)
 
 Groups = NDArray[np.int64]
 """A row of positions in the mesh for each group of devices."""
@@ -21,22 +25,39 @@ Groups = NDArray[np.int64]
 @lru_cache(maxsize=4096)
 def read_placement(sharding: str, rank: int, mesh: DeviceMesh) -> Placement:
     """Inside a shard_map, this tells only of the axes that are left to the compiler."""
-    replicated = Placement(mesh, ((),) * rank)
-    if "maximal" in sharding:
-        device = mesh.ids[int(re.findall(r"device=(\d+)", sharding)[0])]
-        return Placement.of_holders(np.full((1,) * (rank + 1), device), mesh.platform)
-    if not (tiled := _TILED.search(sharding)):
-        is_unreduced = "unreduced" in sharding
-        return replace(replicated, unreduced=tuple(mesh.sizes)) if is_unreduced else replicated
-    sizes = [int(size) for size in tiled[1].split(",")]
-    positions = device_order(tiled[2] or tiled[3]).reshape(sizes)
-    placement = _placement(positions.reshape(*sizes[:rank], -1), mesh)
-    subgroups = re.findall(r"\w+", sharding.partition("last_tile_dims=")[2])
-    if "unreduced" in subgroups:
-        terms = np.moveaxis(positions, rank + subgroups.index("unreduced"), -1)
-        axes = axes_of(terms.reshape(-1, terms.shape[-1]).tolist(), mesh)
-        return replace(placement, unreduced=axes)
-    return placement
+    if device := re.search(r"maximal.*device\w*=(\d+)", sharding):
+        holders = np.full((1,) * (rank + 1), mesh.ids[int(device[1])])
+        return Placement.of_holders(holders, mesh.platform)
+    if whole := _WHOLE.fullmatch(sharding):
+        unreduced = tuple(mesh.sizes) if whole[1] == "unreduced" else ()
+        return Placement(mesh, ((),) * rank, unreduced=unreduced)
+    positions = _tiled(sharding, rank)
+    if positions is None:
+        raise ValueError(
+            f"Can't read XLA's sharding {sharding:.200}. Use a version of JAX that "
+            "shardviz is tested with."
+        )
+    placement = _placement(positions.reshape(*positions.shape[:rank], -1), mesh)
+    terms = positions.reshape(-1, positions.shape[-1]).tolist()
+    return replace(placement, unreduced=axes_of(terms, mesh))
+
+
+def _tiled(sharding: str, rank: int) -> NDArray[np.int64] | None:
+    """Positions in the mesh: by tile in each dimension, then by copy, and last by term of a sum."""
+    if tiled := _TILED.search(sharding):
+        sizes = [int(size) for size in tiled[1].split(",")]
+        positions = device_order(tiled[2] or tiled[3]).reshape(sizes)
+        subgroups = re.findall(r"\w+", sharding.partition("last_tile_dims=")[2])
+        if "unreduced" in subgroups:
+            return np.moveaxis(positions, rank + subgroups.index("unreduced"), -1)
+        return positions[..., np.newaxis]
+    if named := _NAMED.match(sharding):  # as newer versions of XLA write it
+        dims = re.findall(r"\{(.*?)\}", named[3] or "") or [""] * rank
+        summed = "".join(re.findall(r"unreduced=\w*\{(.*?)\}", sharding))
+        sizes = [len(groups_along(named[1], named[2], axes)[0]) for axes in (*dims, summed)]
+        groups = np.array(groups_along(named[1], named[2], ",".join((*dims, summed))))
+        return np.moveaxis(groups.reshape(-1, *sizes), 0, -2)
+    return None
 
 
 def _placement(positions: NDArray[np.int64], mesh: DeviceMesh) -> Placement:

@@ -96,7 +96,7 @@ class Instruction:
 
     @cached_property
     def sharding(self) -> str:
-        return self.find(r", sharding=(\{.*?\})(?:, \w+=|$)")
+        return self.find(r", sharding=(\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\})")
 
     @property
     def target(self) -> str:
@@ -248,7 +248,8 @@ def _integer(instruction: Instruction) -> int | None:
 
 _LISTED = re.compile(r"(?:replica_groups|source_target_pairs)=\{((?:\{[\d,]*\},? ?)*)\}")
 _IOTA = re.compile(r"replica_groups=\[([\d,]+)\]<=(\[[\d,]+\](?:T\([\d,]+\))?)")
-_MESH = re.compile(r"replica_groups=mesh\[(.*?)\](?:, device_ids=\((.*?)\))? \{(.*?)\}")
+MESH = r"mesh\[(.*?)\](?:, device_ids=\((.*?)\))?"
+_MESH = re.compile(rf"replica_groups={MESH} \{{(.*?)\}}")
 _AXIS = re.compile(r"'([^']*)'(?::\((\d+)\)(\d+))?")
 
 
@@ -277,16 +278,15 @@ def device_groups(attributes: str, devices: int) -> list[list[int]]:
     if match := _IOTA.search(attributes):
         return device_order(match[2]).reshape(_numbers(match[1])).tolist()
     if match := _MESH.search(attributes):
-        sizes = {name: int(size) for name, size in re.findall(r"'([^']*)'=(\d+)", match[1])}
-        order = device_order(match[2]) if match[2] else np.arange(math.prod(sizes.values()))
-        return _along(order, sizes, _AXIS.findall(match[3]))
+        return groups_along(*match.groups())
     raise ValueError("no device groups found")
 
 
-def _along(
-    order: NDArray[np.int64], sizes: dict[str, int], axes: list[tuple[str, str, str]]
-) -> list[list[int]]:
+def groups_along(mesh: str, device_ids: str | None, along: str) -> list[list[int]]:
     """Groups along whole axes, or along 'x':(2)4, the 4 that follow a factor of 2 within x."""
+    sizes = {name: int(size) for name, size in re.findall(r"'([^']*)'=(\d+)", mesh)}
+    order = device_order(device_ids) if device_ids else np.arange(math.prod(sizes.values()))
+    axes = _AXIS.findall(along)
     shape: list[int] = []
     position: dict[tuple[str, str], int] = {}
     for name, size in sizes.items():
