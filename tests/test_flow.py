@@ -91,8 +91,7 @@ def test_the_four_cases_of_a_matmul(a, b, expected, why):
         (lambda a: on(a, None, "y"), [("y",)], 'constraint asks for P(None, "y")'),
         (lambda a: on(jnp.sin(a) * 2), [("y",)], "asks for P()"),
         (jax.jit(jnp.sin, out_shardings=NamedSharding(XY, P())), [("y",)], "The out_shardings"),
-        (jnp.fft.fft, [("y",)], "no sharding rule for this fft"),
-        (jnp.linalg.cholesky, [("y",)], "cholesky"),
+        (jnp.linalg.cholesky, [("y",)], "no sharding rule for this cholesky"),
         (lambda a: jnp.sort(a, 0), [("y",)], "The sort works along a dimension of a"),
         (lambda a: jnp.roll(a, 1, 0), [("y",)], "works along a dimension"),
         (lambda a: a.max(0), [("y",)], "The max runs along a dimension that is sharded over y"),
@@ -113,7 +112,7 @@ def test_each_kind_of_reason(function, specs, why):
 def test_a_lookup_adds_up_what_each_device_finds():
     flow = sv.flow(lambda table, ids: table[ids], array((64, 8), "y"), array((4,), dtype="int32"))
     assert moves(flow) == [("all-reduce", "table[ids]", "P() + y", "P()")]
-    assert "picks from a dimension that is sharded over y" in flow.collectives[0].reason
+    assert "picks elements that only some devices along y hold" in flow.collectives[0].reason
 
 
 def test_the_gradient_of_a_gather_is_a_reduce_scatter():
@@ -427,3 +426,61 @@ def test_both_ways_in_which_xla_writes_a_sharding(old, new, expected):
     assert list(map(spec, layouts)) == [expected] * 2
     with pytest.raises(ValueError, match="Can't read XLA's sharding"):
         read_placement("{something new}", 2, mesh)
+
+
+def test_a_scan_that_gathers_each_layers_weight():
+    def stack(weights, x):
+        return lax.scan(lambda x, w: (on(x @ on(w), "x"), None), x, weights)[0]
+
+    flow = sv.flow(stack, array((6, 128, 128), None, "x"), array((64, 128), "x"))
+    (collective,) = flow.collectives
+    assert (collective.count, spec(collective.movement.after), flow.findings) == (6, "P()", [])
+    assert "constraint" in collective.reason
+
+
+def test_an_unrolled_scans_body_stands_once_too():
+    both = ("x", "y")
+
+    def stack(w, x):
+        return lax.scan(lambda x, _: (on(x @ w, both), None), x, length=7, unroll=3)[0]
+
+    flow = sv.flow(stack, array((8, 8), both), array((512, 8), both))
+    step = next(step for step in flow if step.flops)
+    assert (step.count, len(step.inputs), len(step.outputs)) == (7, 2, 1)
+    assert step.flops * 7 == pytest.approx(flow.trace.flops, abs=10)
+    assert flow.to_html().count("sv-row sv-nested sv-flagged sv-tinted") == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "sharded", "why"),
+    [
+        (lambda a: jnp.roll(a, 1, 1), ("x", "y"), "that is sharded over y, so"),
+        (lambda a: on(a * 2, "x") + 1, ("x", "y"), 'asks for P("x", None)'),
+        (lambda a: a[5], ("x",), "picks elements that only some devices along x hold"),
+        (jax.jit(lambda a: a, out_shardings=NamedSharding(XY, P())), ("x",), "The out_shardings"),
+        (lambda a: on(a + a.T, "y"), ("y",), "needs a.T and a sharded alike"),
+        (lambda a: on(a @ on(jnp.sin(a), None, "x"), "x"), ("x",), "are sharded over x, on"),
+    ],
+)
+def test_a_reason_is_about_what_matters(function, sharded, why):
+    flow = sv.flow(function, array((64, 64), *sharded))
+    assert why in flow.collectives[-1].reason
+
+
+def test_the_gradient_of_copies_in_a_shard_map():
+    layer = jax.shard_map(jnp.matmul, mesh=XY, in_specs=(P("x"), P()), out_specs=P("x"))
+    flow = sv.flow(lambda w, x: layer(x, w), array((8, 8)), array((8, 8), "x"), grad=sv.grad)
+    assert flow.collectives[-1].reason.startswith("An array has copies along x")
+    assert flow[-1].op == "psum"
+
+
+def test_text_tells_a_local_part_from_a_replicated_array():
+    function = jax.shard_map(lambda w: w[0].T, mesh=XY, in_specs=P("y"), out_specs=P("y"))
+    assert "(local part)" in str(sv.flow(function, array((8, 8, 4), "y")))
+
+
+def test_one_array_as_both_operands():
+    flow = sv.flow(lambda a: on(a @ a, "y"), array((64, 64), "y"))
+    assert [c.movement.operand for c in flow.collectives] == [1]
+    flow = sv.flow(lambda a: on(a @ a, None, "y"), array((64, 64), None, "y"))
+    assert [c.movement.operand for c in flow.collectives] == [0]

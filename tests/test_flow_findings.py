@@ -147,12 +147,15 @@ def test_a_needed_sum_in_an_unchecked_shard_map_is_left_alone():
 
 
 def test_the_fix_for_an_unpartitioned_op_has_a_clean_gradient():
-    x = array((64, 64), "data")
-    (finding,) = sv.flow(jnp.fft.fft, x).findings
-    namespace = {"sv": sv, "op": jnp.fft.fft}
+    def op(x):
+        return jnp.cumsum(x, 1)
+
+    x = array((64, 64), None, "data")
+    (finding,) = sv.flow(op, x).findings
+    namespace = {"sv": sv, "op": op}
     exec(finding.fix, namespace)
-    flow = sv.flow(lambda x: jnp.abs(namespace["op"](x)), x, grad=sv.grad)
-    assert (finding.code, codes(flow), flow.trace.nbytes) == ("unpartitioned", [], 4)
+    flow = sv.flow(lambda x: namespace["op"](x) ** 2, x, grad=sv.grad)
+    assert (finding.code, codes(flow)) == ("unpartitioned", [])
 
 
 @pytest.mark.parametrize("explicit", [False, True])
@@ -208,3 +211,17 @@ def test_a_sound_expert_step_has_no_findings(axis):
     flow = sv.flow(loss, experts, x, routes, grad=sv.grad)
     assert "all-to-all" in {c.kind for c in flow.collectives}
     assert codes(flow) == []
+
+
+def test_the_fix_for_a_constraint_that_gathers_takes_its_place():
+    def loss(weights, x, fix):
+        def layer(x, w):
+            return pasted(fix, jnp.tanh(x @ w)), None
+
+        return lax.scan(layer, x, weights)[0].sum()
+
+    arguments = array((4, 128, 128), None, "data", "model"), array((64, 128), "data")
+    own = 'import jax; x = jax.lax.with_sharding_constraint(x, jax.P("data"))'
+    (finding,) = sv.flow(loss, *arguments, own, grad=sv.grad).findings
+    assert (finding.code, "in place of the constraint" in finding.fix) == ("unpartitioned", True)
+    assert codes(sv.flow(loss, *arguments, finding.fix, grad=sv.grad)) == []

@@ -13,6 +13,7 @@ Cause = Literal[
     "disagree",
     "reshape",
     "reduced",
+    "unreduced",
     "lookup",
     "scatter",
     "along",
@@ -25,6 +26,8 @@ Cause = Literal[
     "branch",
     "written",
     "gradient of written",
+    "gradient of copies",
+    "sv.grad",
     "propagated",
     "unknown",
 ]
@@ -40,8 +43,9 @@ _REASONS: dict[Cause, str] = {
     "reshape": "The reshape cuts across the shards of {name}, so they can't stay where they are.",
     "reduced": "The {op} runs along a dimension that is sharded over {axes}, so the devices "
     "combine their results.",
-    "lookup": "The {op} picks from a dimension that is sharded over {axes}. Each device "
-    "contributes what it holds, and zeros for the rest.",
+    "lookup": "The {op} picks elements that only some devices along {axes} hold, so each adds "
+    "what it has to the others' zeros.",
+    "unreduced": "Until here {name} is a partial sum over {axes}, and now its total is needed.",
     "scatter": "The updates are sharded over {axes}, so each device has applied only its own.",
     "along": "The {op} works along a dimension of {name} that is sharded over {axes}, so it needs "
     "other devices' elements.",
@@ -54,6 +58,8 @@ _REASONS: dict[Cause, str] = {
     "branch": "All branches of a cond must use one layout, here {layout}.",
     "written": "The code calls {op} over {axes}.",
     "gradient of written": "It is the gradient of the {other} in the forward pass.",
+    "gradient of copies": "An array has copies along {axes}, so its gradient is the sum of theirs.",
+    "sv.grad": "sv.grad shards each gradient as its array is, here as {layout}.",
     "propagated": "The compiler chose {layout} for the result, to suit the ops around it.",
     "unknown": "The compiler's program doesn't tell why.",
 }
@@ -88,6 +94,11 @@ class Movement:
     adds_copies: bool = False
     """True for a sum over devices that all hold the same values."""
 
+    @property
+    def is_written(self) -> bool:
+        """Whether it is an op of a shard_map, and not the compiler's doing."""
+        return self.cause in ("written", "gradient of written", "gradient of copies")
+
     def reason(self, kind: str, axes: tuple[str, ...]) -> str:
         """One sentence on why a collective of this kind, over these axes, is there."""
         placement = self.wanted.placement if self.wanted else None
@@ -95,7 +106,9 @@ class Movement:
         return _REASONS[self.cause].format(
             op=self.op,
             name=words.tail(self.name) or "the operand",
-            other=words.tail(self.other) or "the other operand",
+            other=words.tail(self.other)
+            if self.other not in ("", self.name)
+            else "the other operand",
             axes=" and ".join(self.axes or axes) or "the mesh",
             moved="gathered" if kind == "all-gather" else "resharded",
             layout=placement.code if placement and is_named else "another layout",

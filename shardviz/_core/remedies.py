@@ -90,6 +90,8 @@ class Constrain:
 
     spec: Spec
     source: str
+    replaces: bool = False
+    """True if that line has a constraint which asks for another."""
 
 
 @dataclass(frozen=True)

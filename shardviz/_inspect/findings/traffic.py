@@ -6,7 +6,7 @@ from dataclasses import replace
 from shardviz._core import remedies, words
 from shardviz._core.finding import Finding
 from shardviz._core.placement import DeviceMesh, Spec
-from shardviz._core.program import Collective, Program, Work
+from shardviz._core.program import Collective, Gather, Program, Work
 from shardviz._core.remedies import Remedy
 from shardviz._core.snapshot import Snapshot
 from shardviz._core.tensor import TensorLayout
@@ -57,13 +57,33 @@ def _regathered(program: Program) -> Iterator[Finding]:
         return
     largest = max(wasted, key=lambda gather: gather.collective.nbytes)
     in_module = _keep_batch_split(program) if largest.collective.module is not None else None
+    movement = largest.collective.movement
+    is_asked = (
+        movement.wanted and movement.after and movement.wanted.placement == movement.after.placement
+    )
     yield _about(
         "regathered",
         [gather.collective for gather in wasted],
         f"{subject(wasted, 'is', 'are')} gathered only to be sharded again.",
-        "The compiler found no direct way from one layout to the next.",
-        in_module or remedies.Constrain(largest.split_again or (), largest.collective.source),
+        largest.collective.reason
+        if is_asked
+        else "The compiler found no direct way from one layout to the next.",
+        in_module or _keep_layout(largest, largest.split_again or (), program),
     )
+
+
+def _keep_layout(gather: Gather, spec: Spec, program: Program) -> Remedy:
+    """`spec` has only the axes that are gathered, and stands in if the step doesn't tell all."""
+    own, movement = gather.collective, gather.collective.movement
+    steps = (s for s in program.steps if any(c.movement is movement for c in s.collectives))
+    before = movement.before
+    if movement.operand is not None and (step := next(steps, None)):
+        before = step.inputs[movement.operand]
+    if before and before.placement.mesh == program.mesh:
+        spec = before.placement.spec
+    if movement.cause == "constraint" and (movement.asked_at or own.source):
+        return remedies.Constrain(spec, movement.asked_at or own.source, replaces=True)
+    return remedies.Constrain(spec, own.source)
 
 
 def _keep_batch_split(program: Program) -> Remedy | None:
@@ -79,9 +99,14 @@ def _unpartitioned(program: Program) -> Iterator[Finding]:
     assert work is not None
     is_whole, work = _with_all_axes(work, program)
     spec = _beside_the_work(work, program.mesh)
-    remedy: Remedy
-    if work.is_asked_for:
-        remedy, why = remedies.Constrain(work.spec, source), "Something asks for it replicated"
+    remedy: Remedy | None
+    if work.is_asked_for and largest.collective.phase == "backward":
+        # The layout that the gradient had is seldom one that suits the forward pass.
+        remedy = None
+        why = f"{largest.collective.reason} Constrain the activations of its forward op"
+    elif work.is_asked_for:
+        remedy = _keep_layout(largest, work.spec, program)
+        why = largest.collective.reason.removesuffix(".")
     elif spec:
         has_more = not (is_whole or work.is_custom)
         remedy = remedies.MapOverShards(spec, work.op, source, work.along is not None, has_more)

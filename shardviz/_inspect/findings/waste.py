@@ -124,8 +124,10 @@ def loop_invariant(program: Program) -> Iterator[Finding]:
     wasted = [(step, each) for step, each in found if not accumulates(step)]
     step, largest = max(reversed(wasted or found), key=lambda pair: pair[1].total_nbytes)
     movement, remedy = largest.movement, None
-    if movement.operand is not None and movement.after and "written" not in movement.cause:
-        remedy = remedies.PlaceBeforeLoop(movement.after.placement.spec, movement.name, step.source)
+    if movement.operand is not None and movement.after and not movement.is_written:
+        loops = (s.source for s in reversed(step.scopes) if s.kind in ("scan", "while"))
+        spec, source = movement.after.placement.spec, next(loops, step.source)
+        remedy = remedies.PlaceBeforeLoop(spec, movement.name, source)
     passes = "in every pass" if largest.count is None else f"{largest.count:,} times"
     yield about_sites(
         "loop-invariant",

@@ -52,6 +52,8 @@ def program_fix(remedy: remedies.ProgramRemedy, program: Program | None) -> str:
         case remedies.KeepBatchSplit(axes):
             code = f"{mesh}.keep_batch_split({model.code}, {axes_code(axes)})"
             return commented(code, model.meaning)
+        case remedies.Constrain(spec, source, replaces=True):
+            return commented(constrained(spec), f"in place of the constraint at {source}")
         case remedies.Constrain(spec, source):
             return commented(
                 constrained(spec),

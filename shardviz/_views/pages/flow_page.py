@@ -168,11 +168,12 @@ class FlowRows:
         ]
 
     def _rows(self, step: Step) -> Iterator[Row]:
-        first = [c for c in step.collectives if c.movement.operand is not None]
-        then = [c for c in step.collectives if c.movement.operand is None]
+        own = _first_copy(step)
+        first = [c for c in own if c.movement.operand is not None]
+        then = [c for c in own if c.movement.operand is None]
         yield from (self._collective(step, each) for each in first)
         is_only_move = step.op in _ONLY_MOVE and _keeps_shape(step)
-        is_only_move |= any("written" in each.movement.cause for each in step.collectives)
+        is_only_move |= any(each.movement.is_written for each in step.collectives)
         if not (step.collectives and (is_only_move or not step.outputs)):
             yield self._op(step, first, then)
         yield from (self._collective(step, each) for each in then)
@@ -185,8 +186,9 @@ class FlowRows:
         whole = (c.movement for c in first if c.movement.after or c.kind != "collective-permute")
         moved = [(movement.operand, movement.after) for movement in whole]
         for number, after in (*step.reused, *moved):
-            if number is not None:
-                inputs[number] = _placed_as(inputs[number], after)
+            for each, tensor in enumerate(step.inputs if number is not None else ()):
+                if each == number or (not step.flops and tensor == step.inputs[number or 0]):
+                    inputs[each] = _placed_as(tensor, after)
         if then and outputs and (then[0].movement.before or then[0].kind != "collective-permute"):
             outputs[0] = _placed_as(outputs[0], then[0].movement.before)
         terms: list[Block] = [
@@ -262,6 +264,14 @@ class FlowRows:
             rest = Counter(step.op for step in steps[_MOST_LISTED:])
             lines.append(muted(f"and {rest.total():,} more: {words.some(list(rest), 8)}"))
         return Row((Line.of(Span(text, "muted"), *ending), Line.of()), detail=Stack(tuple(lines)))
+
+
+def _first_copy(step: Step) -> Sequence[Collective]:
+    """An unrolled scan has an op's collectives once for each copy of its body."""
+    own = step.collectives
+    if not step.count or all(each.count == step.count for each in own):
+        return own
+    return own[: max(1, sum(each.count or 1 for each in own) // step.count)]
 
 
 def _placed_as(tensor: TensorLayout, other: TensorLayout | None) -> TensorLayout:
@@ -344,7 +354,7 @@ def _as_gradient(step: Step, collective: Collective) -> str:
     if collective.movement.is_scattered:
         gradient = ", the gradient of the forward all-gather" if undoes else ""
         return f"Each keeps a slice: a reduce-scatter{gradient}."
-    is_told = "written" in collective.movement.cause
+    is_told = collective.movement.is_written
     return "It is the gradient of the forward all-gather." if undoes and not is_told else ""
 
 

@@ -68,7 +68,9 @@ def _block(block: Block) -> list[str]:
         case Table():
             return _table(block)
         case Operand():
-            return [" ".join(text for line in block.lines for text in _block(line))]
+            first = block.grid.panels[0].rows[0][0]
+            words = [text for line in block.lines for text in _block(line)]
+            return [" ".join([*words, f"({first.label})"] if first.hollow else words)]
         case Equation():
             return ["  ".join(text for term in block.terms for text in _block(term))]
         case Exchange():

@@ -10,7 +10,7 @@ from shardviz._core.tensor import TensorLayout
 from shardviz._xla.flow import movements
 from shardviz._xla.flow.dims import MATMULS, OPAQUE, PASSING, dims_of, is_edge_of_shard_map
 from shardviz._xla.flow.graph import HloGraph, HloNode, HloValue
-from shardviz._xla.flow.ops import UserOp
+from shardviz._xla.flow.ops import OUR_GRAD, UserOp
 from shardviz._xla.hlo.collectives import Located
 
 _ASKING: dict[str, Cause] = {
@@ -26,7 +26,6 @@ _COMBINING: dict[str, Cause] = {
     **dict.fromkeys(MATMULS, "partial sums"),
     "reduce": "reduced",
     "gather": "lookup",
-    "dynamic-slice": "lookup",
     "scatter": "scatter",
 }
 _REDUCTIONS = {"maximum": "max", "minimum": "min", "multiply": "product", "add": SUM}
@@ -81,27 +80,31 @@ def explain(found: Located, nodes: Sequence[HloNode], graph: HloGraph) -> Explai
     movement = Movement(
         op=_name(node, graph),
         name=(moved or (node.operands or node.results)[0]).name,
+        operand=number if moved else None,
         before=before,
         after=after,
         is_invariant=_is_invariant(node, moved),
     )
     if moved and moved.placement.mesh == graph.mesh:
-        movement = replace(movement, axes=_axes_given_up(moved, found, route))
-    if found.collective.kind in ("all-reduce", "reduce-scatter") and moved is None:
+        at_end = route._replace(own=len(route.hops) - 1)
+        is_permuted = any(hop.instruction.opcode == "collective-permute" for hop in route.hops)
+        final = movements.sides(at_end, moved, end, wanted, graph.mesh)[1] if is_permuted else None
+        movement = replace(movement, axes=_axes_given_up(moved, found, final))
+    if found.collective.kind in ("all-reduce", "reduce-scatter"):
         movement = _summed(movement, found, route, end)
     movement = _with_cause(movement, found, node, number, moved, graph)
-    while moved and moved.maker and moved.maker in nodes and moved.maker.operands:
+    prepared = () if graph.is_plumbing(node.op) else [n for n in nodes if n.opcode in PASSING]
+    while moved and moved.maker and moved.maker in prepared:
         moved = moved.maker.operands[0]
     return Explained(node, moved, movement)
 
 
-def _axes_given_up(moved: HloValue, found: Located, route: movements.Route) -> tuple[str, ...]:
-    """The compiler may first permute an operand, and then gather it over another axis."""
+def _axes_given_up(moved: HloValue, found: Located, last: TensorLayout | None) -> tuple[str, ...]:
+    """`last` is its layout at the end of a route that permutes it, and so may use other axes."""
     spec = moved.placement.spec
-    if all(hop.instruction.opcode != "collective-permute" for hop in route.hops):
+    if last is None or len(last.placement.spec) != len(spec):
         return tuple(axis for axis in sum(spec, ()) if axis in found.collective.axes)
-    last = movements.at_the_end(route, moved, found.mesh)
-    pairs = zip(spec, last.placement.spec if last else ((),) * len(spec), strict=True)
+    pairs = zip(spec, last.placement.spec, strict=True)
     return tuple(axis for axes, kept in pairs for axis in axes if axis not in kept)
 
 
@@ -179,8 +182,15 @@ def _with_cause(
     graph: HloGraph,
 ) -> Movement:
     kind, axes = found.collective.kind, {*(movement.axes or found.collective.axes)}
-    if moved is None and kind in ("all-reduce", "reduce-scatter") and node.opcode in _COMBINING:
-        return replace(movement, cause=_COMBINING[node.opcode])
+    if kind in ("all-reduce", "reduce-scatter"):
+        if moved is None and node.opcode in _COMBINING:
+            return replace(movement, cause=_COMBINING[node.opcode])
+        is_pending = any(operand.placement.unreduced for operand in node.operands)
+        return replace(movement, cause="unreduced" if is_pending else "lookup")
+    if movement.op == OUR_GRAD:
+        return replace(movement, cause="sv.grad", wanted=node.results[0].layout)
+    if node.opcode == "copy" and moved and moved.placement == node.results[0].placement:
+        return replace(movement, cause="propagated", wanted=movement.after)
     if node.opcode in ("copy", "merge") or is_edge_of_shard_map(node) or not node.operands:
         return _for_the_result(movement, node, graph)
     if node.opcode in MATMULS:
@@ -194,10 +204,12 @@ def _with_cause(
     if moved and node.opcode == "gather" and _in_matmul(node, number, axes) == "axis taken":
         return replace(movement, cause="axis taken", other=node.operands[1 - number].name)
     for each in [number] if moved else range(len(node.operands)):
-        if _works_along(node, each, axes):
+        if cut := _axes_worked_along(node, each, axes):
             along: dict[str, Cause] = {"reshape": "reshape", "reduce": "reduced"}
             cause = "no rule" if node.opcode == "custom-call" else along.get(node.opcode, "along")
-            return replace(movement, cause=cause, name=node.operands[each].name)
+            is_named = node.operands[each].placement.mesh == graph.mesh
+            name, about = node.operands[each].name, cut if is_named else ()
+            return replace(movement, cause=cause, name=name, axes=about)
     if moved and node.opcode in OPAQUE:
         return replace(movement, cause="no rule")
     if moved and (rival := _rival(node, moved)):
@@ -214,7 +226,17 @@ def _rival(node: HloNode, moved: HloValue) -> HloValue | None:
     else:
         others = (v for v in node.operands if v.placement != moved.placement)
         rivals = (v for v in others if v.shape == moved.shape)
-    return next((rival for rival in rivals if any(rival.placement.spec)), None)
+    return next(
+        (rival for rival in rivals if any(rival.placement.spec) and _holds_data(rival)), None
+    )
+
+
+def _holds_data(value: HloValue) -> bool:
+    """False for a number that is spread over a shape, or a range, which any device can make."""
+    maker = value.maker
+    if maker and maker.opcode == "broadcast":
+        return bool(maker.operands[0].shape)
+    return maker is None or maker.opcode != "iota"
 
 
 def _sharded_dims(value: HloValue, axes: set[str]) -> list[int]:
@@ -244,16 +266,16 @@ def _in_matmul(node: HloNode, number: int, axes: set[str]) -> Cause | None:
     return "disagree" if on_shared(own, dims) != on_shared(other, other_dims) else None
 
 
-def _works_along(node: HloNode, number: int, axes: set[str]) -> bool:
+def _axes_worked_along(node: HloNode, number: int, axes: set[str]) -> tuple[str, ...]:
+    """The axes of an operand's dimensions that can't stay sharded through the op."""
     operand, result = node.operands[number], node.results[0]
     dims = dims_of(node, number)
+    found: list[str] = []
     for dim in _sharded_dims(operand, axes):
-        to = dims[dim]
-        if to is None or (
-            node.opcode == "reshape" and result.shape[to] % operand.layout.splits[dim]
-        ):
-            return True
-    return False
+        to, parts = dims[dim], operand.layout.splits[dim]
+        if to is None or (node.opcode == "reshape" and result.shape[to] % parts):
+            found += operand.placement.spec[dim]
+    return tuple(found)
 
 
 def _for_the_result(movement: Movement, node: HloNode, graph: HloGraph) -> Movement:
@@ -269,5 +291,5 @@ def _for_the_result(movement: Movement, node: HloNode, graph: HloGraph) -> Movem
     if op.name == "jit":
         maker = node.operands[0].maker if node.op == asker else node
         is_inside = maker and maker.op is not None and asker in graph.ops[maker.op].holders
-        cause = "out_shardings" if is_inside else "in_shardings"
+        cause = "in_shardings" if op.places_operands and not is_inside else "out_shardings"
     return replace(movement, cause=cause, asked_at="" if asker == node.op else op.source)

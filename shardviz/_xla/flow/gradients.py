@@ -11,6 +11,7 @@ from typing import NamedTuple
 from shardviz._core.tensor import TensorLayout
 from shardviz._xla.flow.calls import OpCall
 from shardviz._xla.flow.graph import HloValue
+from shardviz._xla.flow.ops import OUR_GRAD
 
 _TRANSPOSES = {
     "psum_scatter": "all_gather",
@@ -42,7 +43,7 @@ def tie(steps: Sequence[OpCall]) -> Ties:
     unsharded: set[HloValue] = set()
     reached = max((step.position for step in steps), default=0)
     for step in steps:
-        if step.op.phase == "forward" or step.op.is_recomputed:
+        if step.op.phase == "forward" or step.op.is_recomputed or step.op.name == OUR_GRAD:
             continue
         candidates = at_site[step.op.site, step.op.modules]
         forward = max(candidates, key=lambda each: _likeness(step, each, reached), default=None)

@@ -16,6 +16,7 @@ from shardviz._core.types import Shape
 from shardviz._xla.flow.dims import dims_of
 from shardviz._xla.flow.graph import HloNode, HloValue
 from shardviz._xla.flow.tilings import Tiling
+from shardviz._xla.hlo.dataflow import picks_by_device
 from shardviz._xla.hlo.origin import op_of
 from shardviz._xla.hlo.parser import Computation, Instruction, arrays_in, device_groups
 
@@ -57,6 +58,8 @@ def route_of(computation: Computation, collective: Instruction) -> Route:
     op = op_of(collective)
 
     def only_moves(instruction: Instruction) -> bool:
+        if instruction.opcode == "dynamic-slice" and not picks_by_device(computation, instruction):
+            return False  # it is the op's own
         return instruction.opcode in _MOVES and op_of(instruction) in (op, None)
 
     chain = [collective]
@@ -155,6 +158,8 @@ def _layout(value: HloValue, tiling: Tiling | None, mesh: DeviceMesh) -> TensorL
 
 def find_operand(route: Route, nodes: Sequence[HloNode]) -> tuple[Route, HloNode, int] | None:
     """The operand that the route starts from, with the part of the route that is its own."""
+    if route.maker and (used := _made_then_moved(route, nodes)):
+        return route, *used
     if route.maker:
         # An op may prepare an operand first, as when it broadcasts one or clamps indices.
         main = {node.opcode for node in nodes} - {"broadcast", "convert"}
@@ -182,6 +187,22 @@ def find_operand(route: Route, nodes: Sequence[HloNode]) -> tuple[Route, HloNode
         )
 
     return (route, *min(fitting, key=doubt)) if fitting else None
+
+
+def _made_then_moved(route: Route, nodes: Sequence[HloNode]) -> tuple[HloNode, int] | None:
+    """Where one instruction of an op has made its result in full, and the next needs it moved."""
+    hops = route.hops
+    if hops[route.own].instruction.opcode == "all-reduce" or not route.maker:
+        return None
+    for node in nodes:
+        for number, value in enumerate(node.operands):
+            is_made = (
+                value.maker in nodes and value.maker and value.maker.opcode == route.maker.opcode
+            )
+            is_start = value.layout.shard_shape == hops[0].before != hops[route.own].after
+            if is_made and is_start and node.results[0].layout.shard_shape == hops[-1].after:
+                return node, number
+    return None
 
 
 def sides(
@@ -212,11 +233,6 @@ def sides(
     if after is None and end and own == others[-1]:
         after = end.layout
     return before, after
-
-
-def at_the_end(route: Route, start: HloValue, mesh: DeviceMesh) -> TensorLayout | None:
-    tiling = _carried(Tiling.of(start.placement, mesh), route.hops, backwards=False)
-    return _layout(start, tiling, mesh)
 
 
 def is_scattered(route: Route) -> bool:

@@ -38,6 +38,8 @@ _NAMES = {
     "reduce_scatter": "psum_scatter",
     "pjit": "jit",
 }
+OUR_GRAD = "sv.grad"
+"""The name of the ops with which it shards a gradient as its array is."""
 _SCOPES = ("scan", "while", "cond", "shard_map")
 _TARGET = re.compile(r"\s*([\w.]+)\s*(?::[^=]+)?[-+*/@]?=\s*")
 _LONGEST_NAME = 24
@@ -63,6 +65,10 @@ class UserOp(NamedTuple):
     """The positions of the ops, such as a jit or a scan, in whose functions it stands."""
     axes: tuple[str, ...]
     """The mesh axes that it names, as `axis_index` does."""
+    is_unrolled: bool = False
+    """True in a scan whose body stands in the program several times."""
+    places_operands: bool = False
+    """True for a jit with in_shardings."""
 
     @property
     def module(self) -> str | None:
@@ -72,16 +78,20 @@ class UserOp(NamedTuple):
 def read_ops(equations: Sequence[MarkedOp], modules: ModulesIn) -> list[UserOp]:
     ops: list[UserOp] = []
     paths: list[str] = []
+    ours: set[int] = set()
     is_own, describe = cache(_is_own), cache(_describe)
     for equation in equations:
         site = _own_frames(equation, is_own)
         path = equation.scope
         scopes: tuple[Scope, ...] = ()
         holders: tuple[int, ...] = ()
+        is_unrolled = False
+        is_ours = any(code.co_name == "laid_out_like" for code, _ in equation.frames)
         if (number := equation.holder) is not None:
             holder, outer = equations[number], ops[number]
             path, holders = f"{paths[number]}/{path}", (*outer.holders, number)
-            scopes = outer.scopes
+            scopes, is_ours = outer.scopes, is_ours or number in ours
+            is_unrolled = outer.is_unrolled or holder.params.get("unroll", 1) != 1
             if holder.primitive in _SCOPES:
                 branch = equation.branch if holder.primitive == "cond" else None
                 scopes += (Scope(holder.primitive, outer.source, branch, number),)
@@ -89,21 +99,25 @@ def read_ops(equations: Sequence[MarkedOp], modules: ModulesIn) -> list[UserOp]:
             if not site or is_library(holder.defined_in):
                 site = outer.site
         paths.append(path)
+        if is_ours:
+            ours.add(len(ops))
         source, code, result = describe(*site[0]) if site else ("", "", "")
         axes = equation.params.get("axis_name", ())
         name = re.sub(r"_(invariant|reduced)$|^unreduced_|(?<=psum)2", "", equation.primitive)
         op = UserOp(
-            _NAMES.get(name, name),
+            OUR_GRAD if is_ours and name != "jit" else _NAMES.get(name, name),
             site,
             source,
             code,
             result,
             modules(path),
-            phase_of(path),
+            "backward" if is_ours else phase_of(path),
             "rematted_computation" in path,
             scopes,
             holders,
             tuple(map(str, axes if isinstance(axes, tuple) else (axes,))),
+            is_unrolled,
+            any(hasattr(each, "spec") for each in equation.params.get("in_shardings", ())),
         )
         ops.append(op)
     return ops

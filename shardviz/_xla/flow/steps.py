@@ -15,7 +15,7 @@ from shardviz._xla.flow.calls import OpCall, module_outputs, name_values, op_cal
 from shardviz._xla.flow.dims import MATMULS
 from shardviz._xla.flow.graph import HloGraph, HloNode, HloValue
 from shardviz._xla.flow.movements import rename_for_user
-from shardviz._xla.flow.ops import UserOp
+from shardviz._xla.flow.ops import OUR_GRAD, UserOp
 from shardviz._xla.flow.shard_maps import place_parts
 from shardviz._xla.hlo.collectives import Located
 from shardviz._xla.hlo.flops import own_flops
@@ -77,6 +77,8 @@ def follow(
     matmuls = _matmuls_by_op(partitioned)
     steps: dict[OpCall | None, Step] = {}
     for call in reader.in_order():
+        if call.op.name == OUR_GRAD and not collectives[call]:
+            continue
         step = _step(call, tuple(collectives[call]), batch_dims)
         step = _with_work(step, call, matmuls[call.position], gathered, len(mesh))
         forward = steps.get(reader.ties.forward.get(call))
@@ -116,9 +118,18 @@ class _Reader:
         node, moved, movement = causes.explain(found, self._nodes[found.op], self.graph)
         call = self._call_of(found, node)
         forward = self.ties.forward.get(call)
-        if movement.cause == "written" and forward and causes.is_collective(forward.op):
-            movement = replace(movement, cause="gradient of written", other=forward.op.name)
-        operand = call.inputs.index(moved) if moved and moved in call.inputs else None
+        if (
+            movement.cause == "written"
+            and call.op.phase == "backward"
+            and not call.op.is_recomputed
+        ):
+            if forward and causes.is_collective(forward.op):
+                movement = replace(movement, cause="gradient of written", other=forward.op.name)
+            elif call.op.name == "psum":
+                movement = replace(movement, cause="gradient of copies")
+        operand = call.operands.get(moved) if moved else None
+        if movement.operand is not None and call.inputs[movement.operand :][:1] == [moved]:
+            operand = movement.operand  # which of the two, as in x @ x
         return _Caused(found, call, replace(movement, operand=operand, groups=found.groups))
 
     def cause_among(self, found: Located, earlier: Sequence[_Caused]) -> _Caused:
@@ -153,7 +164,7 @@ def _with_later_sums(caused: list[_Caused]) -> list[_Caused]:
     """A result that moves before it is summed is still in terms on its way."""
     pending: dict[OpCall, dict[str, tuple[str, ...]]] = {}
     for number, (found, call, movement) in reversed(list(enumerate(caused))):
-        if movement.operand is not None or len(call.outputs) > 1:
+        if movement.operand is not None or len(call.outputs) > 1 or call.copies > 1:
             continue
         before, after = movement.before, movement.after
         for op, axes in pending.get(call, {}).items():
@@ -192,7 +203,7 @@ def _step(
         op.module,
         op.phase,
         op.code,
-        count=call.nodes[0].context.runs if call.nodes else 1,
+        count=call.runs,
         scopes=op.scopes,
         is_recomputed=op.is_recomputed,
         batch_dims=tuple(map(batch_dims.get, (*call.inputs, *call.outputs))),
@@ -207,7 +218,7 @@ def _with_work(
     if not whole:
         return step
     own = (each for where, matmul in matmuls for each in (matmul, *where.operands(matmul)))
-    nbytes = sum(array.nbytes for each in own for array in arrays_in(each.result))
+    nbytes = sum(array.nbytes for each in own for array in arrays_in(each.result)) // call.copies
     is_all = nbytes == sum(v.layout.nbytes for v in whole) and not any(v.varies for v in whole)
     reused: list[tuple[int, TensorLayout]] = []
     for computation, matmul in matmuls[:1]:
@@ -219,7 +230,7 @@ def _with_work(
                     reused.append((number, after))
     return replace(
         step,
-        flops=sum(own_flops(*each) for each in matmuls),
+        flops=sum(own_flops(*each) for each in matmuls) // call.copies,
         nbytes=nbytes,
         is_repeated=devices > 1 and is_all,
         reused=tuple(reused),

@@ -101,7 +101,7 @@ def follow_gathers(found: Sequence[Located]) -> list[Gather]:
             elif not collective.note and (op := flow.after(instruction)):
                 split = spec_before(before, len(collective.shape), mesh)
                 work = work_of(computation, op, before, collective.shape, split)
-                if work.is_asked_for and flow.feeds_split_product(instruction):
+                if work.is_asked_for and flow.feeds_sharded_matmul(instruction):
                     work = None  # as in Megatron's layout, when a layer's input is kept split
             first = list(takewhile(lambda step: step.opcode == "all-gather", before))[-1]
             chain = "/".join((*(caller.name for _, caller in each.places[:-1]), first.name))

@@ -64,14 +64,14 @@ class WholeWork:
             for user in self._computation.users[instruction.name]:
                 if self._runs_on_one_device(user):
                     return first or user
-                if _splits(user) and first and self._picks_by_device(user):
+                if _splits(user) and first and picks_by_device(self._computation, user):
                     return user if first.opcode == "pad" else first  # a window's halo
                 if user.name in whole and user.name not in seen and user.opcode != "all-gather":
                     seen.add(user.name)
                     pending.append((user, first or (None if user.opcode in _PLUMBING else user)))
         return None
 
-    def feeds_split_product(self, gather: Instruction) -> bool:
+    def feeds_sharded_matmul(self, gather: Instruction) -> bool:
         """Whether it is multiplied by a matrix that is sharded, for which it has to be whole."""
         whole = self._same_across(gather)
         pending, seen = [gather], {gather.name}
@@ -107,17 +107,21 @@ class WholeWork:
                 whole.add(name)
         return whole
 
-    def _picks_by_device(self, instruction: Instruction) -> bool:
-        level = self._computation.operands(instruction)[instruction.opcode == "dynamic-slice" :]
-        for _ in range(12):
-            if any(step.opcode == "partition-id" for step in level):
-                return True
-            below = (o for step in level for o in self._computation.operands(step))
-            level = list({step.name: step for step in below if _is_index(step)}.values())
-        return False
-
     def _runs_on_one_device(self, instruction: Instruction) -> bool:
-        return instruction.opcode == "conditional" and self._picks_by_device(instruction)
+        return instruction.opcode == "conditional" and picks_by_device(
+            self._computation, instruction
+        )
+
+
+def picks_by_device(computation: Computation, instruction: Instruction) -> bool:
+    """Whether a slice's offsets, or a conditional's branch, depend on which device runs it."""
+    level = computation.operands(instruction)[instruction.opcode == "dynamic-slice" :]
+    for _ in range(12):
+        if any(step.opcode == "partition-id" for step in level):
+            return True
+        below = (o for step in level for o in computation.operands(step))
+        level = list({step.name: step for step in below if _is_index(step)}.values())
+    return False
 
 
 def _is_index(instruction: Instruction) -> bool:
