@@ -471,7 +471,7 @@ def test_the_gradient_of_copies_in_a_shard_map():
     layer = jax.shard_map(jnp.matmul, mesh=XY, in_specs=(P("x"), P()), out_specs=P("x"))
     flow = sv.flow(lambda w, x: layer(x, w), array((8, 8)), array((8, 8), "x"), grad=sv.grad)
     assert flow.collectives[-1].reason.startswith("An array has copies along x")
-    assert flow[-1].op == "psum"
+    assert not {"where", "custom_vmap_call", "sv.grad"} & {step.op for step in flow}
 
 
 def test_text_tells_a_local_part_from_a_replicated_array():

@@ -14,7 +14,7 @@ import shardviz as sv
 from support import sampled
 
 MESHES = [{"x": 8}, {"x": 2, "y": 4}, {"x": 4, "y": 2}, {"x": 2, "y": 2, "z": 2}, {"x": 2, "y": 2}]
-SEEDS = sampled(range(300), every=5)
+SEEDS = [1064, *sampled(range(1, 301), every=5)]
 
 
 def random_sharding(rng, mesh, shape):

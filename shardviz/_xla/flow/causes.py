@@ -161,8 +161,8 @@ def _summed(
 
 def with_terms(layout: TensorLayout | None, axes: tuple[str, ...], op: str) -> TensorLayout | None:
     """The layout while a reduction over these axes is still to be taken."""
-    if layout is None:
-        return None
+    if layout is None or not (layout.placement.mesh and layout.placement.mesh.named):
+        return None  # without the mesh's axes, terms can't be told from copies
     old = layout.placement
     new = tuple(a for a in axes if a not in (*old.unreduced, *sum(old.spec, ())))
     ops = () if op == SUM else (op,) * len(old.unreduced + new)

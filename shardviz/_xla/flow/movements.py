@@ -58,8 +58,11 @@ def route_of(computation: Computation, collective: Instruction) -> Route:
     op = op_of(collective)
 
     def only_moves(instruction: Instruction) -> bool:
+        # These two may be the op's own work.
         if instruction.opcode == "dynamic-slice" and not picks_by_device(computation, instruction):
-            return False  # it is the op's own
+            return False
+        if instruction.opcode == "transpose":
+            return computation.operands(instruction)[0].opcode == "all-to-all"
         return instruction.opcode in _MOVES and op_of(instruction) in (op, None)
 
     chain = [collective]
