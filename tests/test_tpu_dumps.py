@@ -9,6 +9,7 @@ from shardviz._core.hardware import CHIPS
 from shardviz._core.placement import DeviceMesh
 from shardviz._xla.compat.hlo_dump import Refusal, refusal_in
 from shardviz._xla.dumps import read_dump
+from shardviz._xla.flow.graph import HloGraph
 from shardviz._xla.flow.steps import Traced
 from shardviz._xla.hlo.collectives import find_collectives
 from shardviz._xla.hlo.origin import marked_modules
@@ -171,3 +172,21 @@ def test_asynchronous_forms(start, done, expected):
     collectives = [each.collective for each in found]
     assert [(each.kind, each.nbytes) for each in collectives] == expected
     assert all(each.axes == ("x",) for each in collectives)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_flows_graph_reads_the_tpus_text(name):
+    """The saved dumps lack the stage that a flow reads, so the one after it stands in."""
+    program, mesh = HloModule(saved_dump(name).partitioned), DeviceMesh.of_sizes(CASES[name].sizes)
+    graph = HloGraph(program, mesh, [], [], [])
+    dots = [
+        i
+        for c in program.computations.values()
+        for i in c.instructions.values()
+        if i.opcode == "dot"
+    ]
+    assert (
+        {node.instruction.name for node in graph.nodes if node.opcode == "dot"}
+        == {d.name for d in dots}
+        != set()
+    )

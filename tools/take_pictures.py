@@ -36,7 +36,7 @@ x = array((8192, 4096), "data")
 """
 PICTURES = {
     "show": ("sv.show(model)", 690),
-    "flow": ('sv.flow(mlp, weights, x, chip="v5e")', 770),
+    "flow": ('sv.flow(mlp, weights, x, chip="v5e")', 700),
     "explore": (
         'sv.explore("llama-3.1-70b", "data=64, model=4", chip="v5e", job=sv.Training(512, 8192))',
         868,

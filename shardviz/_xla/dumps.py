@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from shardviz._core.placement import DeviceMesh
 from shardviz._core.program import Collective, Footprint, Gather
+from shardviz._inspect.gc_pause import collector_paused
 from shardviz._xla.compat.hlo_dump import Dump, Refusal
 from shardviz._xla.flow.steps import Followed, Traced, follow
 from shardviz._xla.hlo.buffers import read_footprint
@@ -22,6 +23,7 @@ class Reading(NamedTuple):
     flow: Followed
 
 
+@collector_paused()
 def read_dump(
     dump: Dump, mesh: DeviceMesh, trusts_final: bool, modules: ModulesIn, traced: Traced
 ) -> Reading:
