@@ -125,7 +125,7 @@ def test_a_small_batch_is_limited_by_communication(nb):
 @exercise("00b", "Multiply two replicated")
 def test_replicated_matrices_are_multiplied_by_every_device(nb):
     flow = nb.run(nb.quote("sv.flow(matmul, array(square), array(square))"))
-    assert (nb.kinds(flow), codes(flow)) == ([], ["repeated-matmul"])
+    assert (nb.kinds(flow), [f.code for f in flow.findings]) == ([], ["repeated-matmul"])
 
 
 @exercise("01", "Add `num_key_value_heads=2`")
