@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 RECORD = Path(__file__).parent / "tests/durations.json"
-SLOW_SECONDS = 3
+SLOW_SECONDS = 2
 
 measured = Counter()
 

@@ -389,17 +389,20 @@ def test_names_and_code_stay_text():
     assert ("&lt;b&gt;{0}" in html, "<b>{0}" in html, "<img" in html) == (True, False, False)
 
 
-def test_too_many_ops_are_refused_before_compiling(monkeypatch):
-    def long(a):
-        for _ in range(30):
-            a = jnp.sin(a)
+@pytest.mark.parametrize("layer", [jnp.sin, jax.jit(lambda a: jnp.sin(jnp.cos(a) + 1) * 2)])
+def test_too_many_ops_are_refused_before_compiling(monkeypatch, layer):
+    def long(a, length):
+        for _ in range(length):
+            a = layer(a)
         return a
 
     monkeypatch.setattr(flow_api, "MAX_OPS", 29)
-    assert sv.trace(long, BATCH).flops
+    assert sv.trace(long, BATCH, 30).flops
+    assert len(sv.flow(long, BATCH, 5)) >= 5
     monkeypatch.setattr(compiling.hlo_dump, "compile_with_dump", None)
-    with pytest.raises(ValueError, match=r"long has 30 ops, and a flow takes at most 29\."):
-        sv.flow(long, BATCH)
+    for length in (30 if layer is jnp.sin else 6, 10**12):
+        with pytest.raises(ValueError, match="long has more than 29 ops"):
+            sv.flow(long, BATCH, length)
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ class ScopedPatch(enum.Enum):
     TRUNC_NORMAL = "torch.nn.init.trunc_normal_"
     ATTENTION_ON_SHAPES = "torch.nn.functional.scaled_dot_product_attention"
     NNX_CALLS = "flax.nnx.Module.__call__"
+    OP_LIMIT = "jax._src.interpreters.partial_eval.JaxprStackFrame.add_eqn"
     SAVE_FILE = "transformers.modeling_utils.safe_save_file"
 
 

@@ -1,5 +1,6 @@
 """Compiles a pure function from shapes alone, and records what the compiler made of it."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -158,7 +159,9 @@ def compile_call(
         return results
 
     with arguments.under_mesh():
-        traced = hlo_dump.trace_afresh(program, arguments.shapes)
+        traced = _within_limit(
+            partial(hlo_dump.trace_afresh, program, arguments.shapes), title, request.most_ops
+        )
     # An inner jit can't donate or place the program's arguments, so what it was told is done here.
     donated, shardings_asked = hlo_dump.told_of_arguments(traced)
     is_placed_anew = arguments.place_the_rest(shardings_asked)
@@ -166,7 +169,6 @@ def compile_call(
         if donated or is_placed_anew:
             traced = hlo_dump.trace_afresh(program, arguments.shapes, donated)
         progress.stage("Lowering")
-        _refuse_if_long(traced, title, request.most_ops)
         equations = op_marks.mark(traced)
         lowered = traced.lower()
     dump = hlo_dump.compile_with_dump(lowered, arguments.platform, progress.stage)
@@ -230,12 +232,15 @@ def compile_call(
     )
 
 
-def _refuse_if_long(traced: Any, title: str, most: int | None) -> None:
-    if most and (count := sum(1 for _ in op_marks.each_op(traced.jaxpr.jaxpr))) > most:
-        raise ValueError(
-            f"{title} has {count:,} ops, and a flow takes at most {most:,}. Give it one layer or "
-            "fewer of them, write the loop with jax.lax.scan, or use sv.trace for the totals."
-        )
+def _within_limit(trace: Callable[[], Any], title: str, most: int | None) -> Any:
+    with contextlib.suppress(op_marks.TooManyOps), op_marks.at_most(most):
+        traced = trace()
+        if not most or sum(1 for _ in op_marks.each_op(traced.jaxpr.jaxpr)) <= most:
+            return traced
+    raise ValueError(
+        f"{title} has more than {most:,} ops, which is the most that a flow takes. Give it fewer "
+        "layers, write the loop with jax.lax.scan, or use sv.trace for the totals."
+    )
 
 
 def _are_weights(request: Request) -> list[bool]:

@@ -4,12 +4,18 @@ Without one, nothing tells which op of the user's an instruction comes from: XLA
 reorders them, and both halves of a matmul's gradient have the same metadata.
 """
 
+import contextlib
+import threading
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
 from jax._src import core, source_info_util
+from jax._src.interpreters.partial_eval import JaxprStackFrame
 from jax.extend.core import ClosedJaxpr
+
+from shardviz._compat import patches
+from shardviz._compat.patches import ScopedPatch
 
 MARK = "shardviz_op_"
 """Followed by the op's position in program order."""
@@ -61,6 +67,25 @@ def each_op(jaxpr: Any) -> Iterator[Any]:
         if equation.primitive.name in _HOLDERS:
             for inner in core.jaxprs_in_params(equation.params):
                 yield from each_op(inner)
+
+
+class TooManyOps(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def at_most(ops: int | None) -> Iterator[None]:
+    """Stops this thread's tracing once a jaxpr is longer, since a long loop can take minutes."""
+    add, thread = JaxprStackFrame.add_eqn, threading.get_ident()
+
+    def counted(frame: Any, equation: Any) -> None:
+        if ops and len(frame.tracing_eqns) >= ops and threading.get_ident() == thread:
+            raise TooManyOps
+        add(frame, equation)
+
+    patch = patches.applied(ScopedPatch.OP_LIMIT, JaxprStackFrame, "add_eqn", counted)
+    with patch if ops else contextlib.nullcontext():
+        yield
 
 
 def mark(traced: Any) -> list[MarkedOp]:
