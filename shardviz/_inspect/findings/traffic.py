@@ -141,16 +141,13 @@ def _with_all_axes(work: Work, program: Program) -> tuple[bool, Work]:
     return mesh.parts(gathered) == len(mesh), work
 
 
-def _beside_the_work(work: Work, mesh: DeviceMesh) -> Spec | None:
-    """A spec with the array's own axes, on dimensions that the op doesn't work along."""
+def _beside_the_work(work: Work, mesh: DeviceMesh) -> Spec:
+    """A spec with the array's own axes, on dimensions that the op doesn't work along, or ()."""
     along = work.along or ()
-    spec = [() if dim in along else axes for dim, axes in enumerate(work.spec)]
-    for axis in (axis for dim in along for axis in work.spec[dim]):
-        for dim in (dim for dim in range(len(spec)) if dim not in along):
-            if work.shape[dim] % mesh.parts((*spec[dim], axis)) == 0:
-                spec[dim] += (axis,)
-                break
-    return tuple(spec) if any(spec) else None
+    kept = tuple(() if dim in along else axes for dim, axes in enumerate(work.spec))
+    freed = (axis for dim in along for axis in work.spec[dim])
+    others = [dim for dim in range(len(kept)) if dim not in along]
+    return waste.spread(kept, freed, others, work.shape, mesh)
 
 
 def _with_whole_heads(program: Program, cutting: list[str]) -> Remedy:

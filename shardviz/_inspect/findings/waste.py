@@ -1,6 +1,6 @@
 """Findings about work and traffic that a program's steps show to be needless."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from shardviz._core import remedies, words
 from shardviz._core.finding import Finding, Severity
@@ -8,8 +8,7 @@ from shardviz._core.parsing import use_of_axis
 from shardviz._core.placement import DeviceMesh, Spec
 from shardviz._core.program import Collective, Program, Step
 from shardviz._core.remedies import Remedy
-from shardviz._core.tensor import TensorLayout
-from shardviz._core.types import is_float
+from shardviz._core.types import Shape, is_float
 from shardviz._inspect.findings.wording import about_sites, subject
 
 TINY_BYTES = 2**10
@@ -170,7 +169,8 @@ def repeated_matmuls(program: Program) -> Iterator[Finding]:
         return
     largest = max(found, key=lambda step: step.flops * (step.count or 1))
     flops = sum(step.flops * (step.count or 1) for step in found)
-    spec = _spread(largest.outputs[0], program.mesh)
+    shape, axes = largest.outputs[0].shape, (axis for axis, size in program.mesh.axes if size > 1)
+    spec = spread(((),) * len(shape), axes, range(len(shape)), shape, program.mesh)
     is_free = spec and not any(scope.kind == "shard_map" for scope in largest.scopes)
     yield about_sites(
         "repeated-matmul",
@@ -183,12 +183,14 @@ def repeated_matmuls(program: Program) -> Iterator[Finding]:
     )
 
 
-def _spread(tensor: TensorLayout, mesh: DeviceMesh) -> Spec:
-    """Each axis on the first dimension that it divides, or () if none does."""
-    spec: list[tuple[str, ...]] = [()] * len(tensor.shape)
-    for axis in (axis for axis, size in mesh.axes if size > 1):
-        for dim, size in enumerate(tensor.shape):
-            if size % mesh.parts((*spec[dim], axis)) == 0:
-                spec[dim] += (axis,)
+def spread(
+    spec: Spec, axes: Iterable[str], dims: Sequence[int], shape: Shape, mesh: DeviceMesh
+) -> Spec:
+    """Adds each axis to the first of `dims` that it divides. Gives () if nothing is sharded."""
+    wider = list(spec)
+    for axis in axes:
+        for dim in dims:
+            if shape[dim] % mesh.parts((*wider[dim], axis)) == 0:
+                wider[dim] += (axis,)
                 break
-    return tuple(spec) if any(spec) else ()
+    return tuple(wider) if any(wider) else ()
